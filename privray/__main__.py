@@ -1,0 +1,3 @@
+from privray.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,100 @@
+"""The `privray` command: parse, call one workflow, print, and map errors to exit codes."""
+
+import argparse
+import json
+import sys
+from functools import reduce
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+import privray
+from privray.cli import printing
+from privray.runtime.cluster import silence_telemetry
+from privray.runtime.errors import InputError, PrivRayError, first_line
+from privray.workflows import options
+
+# Command: its options, the one that is given without a flag, and what it does.
+_COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
+    "inspect": (
+        options.InspectOptions,
+        "data",
+        "show how a preference file reads, and what its text gives away",
+    ),
+    "release": (options.ReleaseOptions, "data", "randomize the votes, or derive a smaller ε from a release"),
+    "align": (options.AlignOptions, "data", "train a model on preferences, privately"),
+    "evaluate": (options.EvaluateOptions, "run", "measure reward accuracy and margin on held-out pairs"),
+    "verify": (options.VerifyOptions, "folder", "check a receipt's ε, files and charge"),
+    "submit": (options.SubmitOptions, "spec", "run a job spec"),
+    "budget create": (options.NewAccountOptions, "name", "open an account with a cap"),
+    "budget show": (options.AccountOptions, "name", "show an account's spending and charges"),
+    "budget list": (options.LedgerOptions, None, "list the accounts"),
+    "budget cancel": (options.ChargeOptions, "charge", "free a reservation that was never committed"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="privray", description=privray.__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"privray {privray.__version__}")
+    groups = {"": parser.add_subparsers(metavar="COMMAND", required=True)}
+    for command, (model, positional, purpose) in _COMMANDS.items():
+        group, _, name = command.rpartition(" ")
+        if group not in groups:
+            holder = groups[""].add_parser(group, help="open accounts, and see what they have spent")
+            groups[group] = holder.add_subparsers(metavar="ACTION", required=True)
+        sub = groups[group].add_parser(
+            name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        sub.set_defaults(command=command)
+        for key, field in sorted(model.model_fields.items(), key=lambda item: not item[1].is_required()):
+            _add_option(sub, key, field, key == positional)
+        sub.add_argument("--json", action="store_true", help="print one JSON object on stdout")
+    return parser
+
+
+def _add_option(parser: argparse.ArgumentParser, key: str, field: Any, positional: bool) -> None:
+    """Values stay strings here: the options' own types check them, as they do for specs and Python."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    shown = not field.is_required() and field.default not in (None, False, [])
+    settings: dict[str, Any] = {"help": field.description + (f" (default: {field.default})" if shown else "")}
+    if bool in kinds:
+        settings["action"] = argparse.BooleanOptionalAction if field.default is None else "store_true"
+    elif choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
+        settings["metavar"] = "|".join(choices)
+    elif get_origin(field.annotation) is list:
+        settings |= {"nargs": "+"} if field.is_required() else {"action": "append"}
+    if positional:
+        parser.add_argument(key, metavar=key.upper(), **settings)
+    else:
+        parser.add_argument(options.flag(key), required=field.is_required(), **settings)
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    silence_telemetry()
+    try:
+        values = vars(_parser().parse_args([word for word in argv if word != "--json"]))
+        command = values.pop("command")
+        _COMMANDS[command][0].parse(**values)
+        workflow: Any = reduce(getattr, command.split(), privray)
+        result = workflow(**values)
+    except PrivRayError as error:
+        return _fail(str(error), error.exit_code, argv)
+    except OSError as error:
+        return _fail(first_line(error), 1, argv)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 1, argv)
+    print(
+        json.dumps(result) if "--json" in argv else printing.describe(result.get("command", command), result)
+    )
+    return 0 if result.get("ok", True) else 1
+
+
+def _fail(message: str, exit_code: int, argv: list[str]) -> int:
+    print(f"privray: error: {printing.harmless(message, one_line=True)}", file=sys.stderr)
+    if "--json" in argv:
+        print(json.dumps({"error": message, "exit_code": exit_code}))
+    return exit_code

@@ -1,0 +1,153 @@
+"""Each command's result, in words."""
+
+import re
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def describe(command: str, result: Result) -> str:
+    return harmless("\n".join(_DESCRIBERS[command](result)))
+
+
+def harmless(text: str, one_line: bool = False) -> str:
+    """Users' text stays text: it must not steer the terminal."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+    return text.replace("\n", " ") if one_line else text
+
+
+def _cost(cost: Result) -> str:
+    if cost["epsilon"] is None:
+        return "NOT PRIVATE"
+    delta = f", δ = {cost['delta']:.10g}" if cost["delta"] else ""
+    return f"ε = {cost['epsilon']:.10g}{delta} ({cost['unit']})"
+
+
+def _turn(speaker: str, text: str) -> str:
+    text = text if len(text) <= 400 else f"{text[:280]} […] {text[-100:]}"
+    return f"  {speaker + ':':<11}" + textwrap.indent(text, " " * 13).lstrip(" ")
+
+
+def _inspect(result: Result) -> Iterator[str]:
+    for number, sample in enumerate(result["samples"], start=1):
+        yield f"Sample {number}" + (" (a tie)" if sample["tie"] else "")
+        yield from (_turn(turn["role"], turn["content"]) for turn in sample["prompt"])
+        yield from (_turn("tied" if sample["tie"] else side, sample[side]) for side in ("chosen", "rejected"))
+        yield ""
+    people = f", from {result['annotators']:,} annotators" if result["annotators"] else ""
+    yield f"Shape:           {result['shape']}, in {len(result['files'])} file(s)"
+    yield f"Pairs:           {result['pairs']:,}, of which {result['ties']:,} are ties{people}"
+    for name, size in result["characters"].items():
+        spread = f"median {size['median']:,}, 95th percentile {size['p95']:,}, longest {size['max']:,}"
+        yield f"{name.capitalize() + ' length:':<17}{spread} characters"
+    yield f"Unused columns:  {', '.join(result['unused_columns']) or 'none'}"
+    yield f"Skipped:         {result['skipped']:,}"
+    for reason, count in result["skipped_reasons"].items():
+        places = [row["place"] for row in result["skipped_rows"] if row["reason"] == reason][:3]
+        yield f"  {count:,} because {reason}" + (f" (first at {', '.join(places)})" if places else "")
+    yield f"Exposed votes:   {result['exposed_votes']:,}"
+    if result["quoted_rows"]:
+        yield (
+            f"  WARNING: other prompts quote a response of {result['quoted_rows']:,} rows. Taking that for the "
+            f"winner is right {result['exposed_votes']:,} times and wrong {result['misread_votes']:,}, whatever "
+            "ε is. --drop-quoting-rows removes this."
+        )
+    if result["repeated_rows"] or result["overlapping_rows"]:
+        yield (
+            f"Repeats:         {result['repeated_rows']:,} rows repeat a pair and {result['overlapping_rows']:,} "
+            "share a response. Each row costs its voter ε; --annotator-column bounds a person's total."
+        )
+    yield "This comes from the true votes. It is for the data's owner, and nothing was charged."
+
+
+def _guarantee(result: Result) -> Iterator[str]:
+    yield f"Guarantee:  {_cost(result)}, on account {result['account']}"
+    yield f"Lineage:    {'; '.join(map(_cost, result['totals']))} in all"
+    yield f"Protected:  {result['protected']}"
+    yield "Not protected:"
+    yield from (f"  - {limit}" for limit in result["not_protected"])
+
+
+def _release(result: Result) -> Iterator[str]:
+    flipped = result["parameters"]["flip_probability"]
+    yield f"Released {result['pairs']:,} pairs to {result['out']}; each vote was flipped with chance {flipped:.1%}."
+    yield from _guarantee(result)
+
+
+def _agreement(result: Result) -> Iterator[str]:
+    low, high = result["reward_accuracy_interval"]
+    yield f"  reward accuracy {result['reward_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
+    bounds = result["reward_margin_interval"]
+    interval = f" (95% interval {bounds[0]:.3f} to {bounds[1]:.3f})" if bounds else ""
+    yield f"  reward margin   {result['reward_margin']:.3f}{interval}"
+
+
+def _align(result: Result) -> Iterator[str]:
+    yield f"Model:      {result['model']} ({result['mechanism']}, {result['steps']:,} steps)"
+    yield f"Report:     {result['report']}"
+    if validation := result["validation"]:
+        basis = "" if result["epsilon"] is None else ", estimated from released votes"
+        yield f"On {validation['pairs']:,} held-out pairs{basis}:"
+        yield from _agreement(validation)
+    yield from _guarantee(result)
+
+
+def _evaluate(result: Result) -> Iterator[str]:
+    yield f"On {result['pairs']:,} pairs with {result['votes']} votes (chance is 50%):"
+    yield from _agreement(result)
+    if result["votes"] == "true":
+        yield "These figures are not private and were not charged: they are for the data's owner."
+    yield f"Saved in the owner's folder: {result['saved']}"
+
+
+def _verify(result: Result) -> Iterator[str]:
+    if not result["ok"]:
+        yield "FAILED: this folder does not match its receipt."
+        yield from (f"  - {problem}" for problem in result["problems"])
+        return
+    yield f"OK: the guarantee follows from its parameters, and {result['files_checked']} files match their digests."
+    reason = result["charge_unchecked_because"]
+    yield f"The charge was NOT checked: {reason}." if reason else "The ledger holds the charge."
+    yield from _guarantee(result)
+
+
+def _standing(account: Result) -> str:
+    spent = _cost(
+        {"unit": account["unit"], "epsilon": account["spent_epsilon"], "delta": account["spent_delta"]}
+    )
+    cap = (
+        account["cap_epsilon"] and f"of a cap of ε = {account['cap_epsilon']:g}, δ = {account['cap_delta']:g}"
+    )
+    exposed = (
+        "; ALSO USED WITHOUT PRIVACY" if any(total["epsilon"] is None for total in account["totals"]) else ""
+    )
+    return f"{account['name']}: spent {spent} {cap or 'with no cap'}{exposed}"
+
+
+def _account(result: Result) -> Iterator[str]:
+    yield _standing(result)
+    if len(result["totals"]) > 1:
+        yield f"  by unit: {'; '.join(map(_cost, result['totals']))}"
+    for charge in result["charges"]:
+        yield "  " + "  ".join(
+            [*(charge[key] for key in ("created", "id", "state", "mechanism")), _cost(charge), charge["out"]]
+        )
+
+
+def _accounts(result: Result) -> Iterator[str]:
+    yield from [_standing(account) for account in result["accounts"]] or ["The ledger has no accounts."]
+
+
+_DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
+    "inspect": _inspect,
+    "release": _release,
+    "align": _align,
+    "evaluate": _evaluate,
+    "verify": _verify,
+    "budget create": _account,
+    "budget show": _account,
+    "budget cancel": _account,
+    "budget list": _accounts,
+}

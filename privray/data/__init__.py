@@ -1,0 +1,1 @@
+"""Readers, the pair schema and inspection."""

@@ -1,0 +1,105 @@
+"""Read single values as people really write them: names in any case, numbers as text, JSON in a cell."""
+
+import ast
+import json
+import math
+import re
+from functools import lru_cache
+from typing import Any
+
+from privray.data.pairs import RowError
+
+Row = dict[str, Any]
+
+
+@lru_cache(maxsize=4096)
+def normal_name(name: str) -> str:
+    """`Response A`, `response-a` and `response_a` are one column."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def structured(value: Any) -> Any:
+    """A list or an object, even one that a spreadsheet holds as JSON or as Python's repr."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError):
+                continue
+    return value
+
+
+def field(container: Any, name: str) -> Any:
+    """A nested object's field, in any letter case, or None."""
+    if not isinstance(container, dict):
+        return None
+    if name in container:
+        return container[name]
+    return next((value for key, value in container.items() if normal_name(str(key)) == name), None)
+
+
+def at_path(row: Row, path: str) -> Any:
+    """The value at `answers.0.text`. A column whose own name has the dots wins."""
+    if path in row:
+        return row[path]
+    root, *steps = path.split(".")
+    if root not in row:
+        raise RowError(f"there is no column {root!r}")
+    value = row[root]
+    for step in steps:
+        value = structured(value)
+        if isinstance(value, list) and re.fullmatch(r"-?\d+", step):
+            value = value[int(step)] if -len(value) <= int(step) < len(value) else None
+        elif isinstance(value, dict):
+            value = field(value, step)
+        elif not is_blank(value):
+            raise RowError(f"{path!r} leads nowhere: its step {step!r} is not inside a list or an object")
+    return value
+
+
+def text(value: Any, column: str) -> str:
+    """A cell as text. A blank is empty, and a bare number is the text that it was typed as."""
+    if isinstance(value, str):
+        return value
+    if is_blank(value):
+        return ""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    raise RowError(f"{column!r} should be text, but holds a {type(value).__name__}")
+
+
+def items(value: Any, column: str) -> list[Any]:
+    value = structured(value)
+    if is_blank(value):
+        return []
+    if not isinstance(value, list):
+        raise RowError(f"{column!r} should be a list")
+    return value
+
+
+def number(value: Any, column: str) -> float | None:
+    """A score, or None for a blank one. `7,5` is 7.5; `1,234` could be two things, so it is refused."""
+    if is_blank(value):
+        return None
+    if isinstance(value, str):
+        value = value.strip().replace("−", "-")
+        if value.casefold() in ("n/a", "na", "null", "none", "nan"):
+            return None
+        if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", value):
+            raise RowError(f"{column!r} has a comma that may mark decimals or thousands; use a point")
+        value = value.replace(",", ".")
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise RowError(f"{column!r} should be a number") from None
+
+
+def label(value: Any) -> str:
+    """One spelling for a vote label or a person's id: 1, 1.0 and " 1 " are the same, as are A and a."""
+    return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", str(value).strip().casefold())

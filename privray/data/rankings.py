@@ -1,0 +1,53 @@
+"""Take one pair from a ranking, without reading the ratings.
+
+Best-against-worst would show the extremes through the text, and all six pairs of four candidates
+would cost 6ε. So the pair is the two candidates whose text hashes lowest.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from privray.data.cells import field, items, number
+from privray.data.conversations import message
+from privray.data.pairs import (
+    EQUAL_RESPONSES,
+    Conversation,
+    Outcome,
+    Skip,
+    Vote,
+    compare,
+    vote_by_score,
+)
+
+TOO_FEW_RATED = Skip("fewer than two candidates are rated")
+
+
+def from_ranking(prompt: Conversation, candidates: list[tuple[str, float | None]]) -> Outcome:
+    """`candidates` are (text, score): higher is better, and None is unrated."""
+    rated = [(response, score) for response, score in candidates if score is not None]
+    if len(rated) < 2:
+        return TOO_FEW_RATED
+    salt = repr(prompt)
+    rated.sort(key=lambda candidate: hashlib.sha256((salt + repr(candidate[0])).encode()).digest())
+    a, score_a = rated[0]
+    for b, score_b in rated[1:]:
+        if b.strip() != a.strip():
+            vote: Vote = vote_by_score(score_a, score_b)
+            return compare(prompt, a, b, vote)
+    return EQUAL_RESPONSES
+
+
+def from_tree(root: Any) -> Iterator[Outcome]:
+    """One pair for each set of ranked assistant replies in an OpenAssistant tree."""
+    waiting: list[tuple[Conversation, Any]] = [((), root)]
+    while waiting:
+        before, node = waiting.pop()
+        history = (*before, message(node, "prompt"))
+        replies = [reply for reply in items(field(node, "replies"), "replies") if not field(reply, "deleted")]
+        waiting.extend((history, reply) for reply in replies)
+        if history[-1][0] == "user" and len(replies) > 1:
+            ranks = [
+                (message(reply, "replies")[1], number(field(reply, "rank"), "rank")) for reply in replies
+            ]
+            yield from_ranking(history, [(said, None if rank is None else -rank) for said, rank in ranks])

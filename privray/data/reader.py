@@ -1,0 +1,150 @@
+"""Read a shard's comparisons: one shape for the whole input, and a clear error for a row that breaks it."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from privray.data.cells import Row, at_path, is_blank, label, text
+from privray.data.columns import Paths, mapped_shape, normal_path, parse_columns
+from privray.data.pairs import Outcome, RowError, SkipRow
+from privray.data.rows import Place, bad_row, read_rows
+from privray.data.shapes import HH, IMPLICIT, Shape, nearest_shape, refine, shape_of
+from privray.data.sources import Shard
+from privray.data.votes import VoteValues, parse_vote_values
+from privray.runtime.errors import InputError
+
+_shape_of = lru_cache(maxsize=256)(shape_of)
+
+
+class Entry(NamedTuple):
+    place: Place
+    outcome: Outcome
+    row_id: str | None
+    annotator: str | None
+
+
+@dataclass
+class Reader:
+    """Made by `Reader.detect` from the first row, then sent to each shard."""
+
+    shape: Shape
+    mapping: Paths | None
+    vote_values: VoteValues
+    id_column: str | None
+    annotator_column: str | None
+    columns: dict[str, None] = field(default_factory=dict)
+
+    @staticmethod
+    def detect(
+        files: list[Shard],
+        *,
+        columns: str | None = None,
+        vote_values: str | None = None,
+        id_column: str | None = None,
+        annotator_column: str | None = None,
+    ) -> "Reader":
+        mapping = parse_columns(columns) if columns else None
+        reader = Reader(
+            IMPLICIT,
+            mapping,
+            parse_vote_values(vote_values),
+            id_column and normal_path(id_column),
+            annotator_column and normal_path(annotator_column),
+        )
+        for file in files:
+            for place, row in read_rows(file, reader._is_header):
+                try:
+                    reader._adopt(row)
+                except RowError as error:
+                    raise bad_row(file, place, str(error)) from None
+                return reader
+        raise InputError(f"{files[0].uri} is empty: it has no rows")
+
+    def unused(self, columns: Collection[str]) -> list[str]:
+        extras = {name for path in (self.id_column, self.annotator_column) if path for name in _names(path)}
+        return [column for column in self.shape.unused(columns) if column not in extras]
+
+    def read(self, shard: Shard) -> Iterator[Entry]:
+        """Also notes in `columns` every column that it meets."""
+        seen: tuple[str, ...] = ()
+        for place, row in read_rows(shard, self._is_header):
+            try:
+                if (names := tuple(row)) != seen:
+                    self._require_same_shape(names)
+                    self.columns.update(dict.fromkeys(seen := names))
+                row_id = text(at_path(row, self.id_column), self.id_column) if self.id_column else None
+                annotator = self._annotator(row)
+                outcomes = self._outcomes(row)
+            except RowError as error:
+                raise bad_row(shard, place, str(error)) from None
+            for outcome in outcomes:
+                yield Entry(place, outcome, row_id, annotator)
+
+    def _outcomes(self, row: Row) -> list[Outcome]:
+        if self.shape.name in (HH.name, IMPLICIT.name) and row["chosen"] and row["rejected"]:
+            self._require_name(refine(IMPLICIT, row))
+        try:
+            return list(self.shape.read(row, self.vote_values))
+        except SkipRow as skipped:
+            return [skipped.skip]
+
+    def _annotator(self, row: Row) -> str | None:
+        if not self.annotator_column:
+            return None
+        value = at_path(row, self.annotator_column)
+        if is_blank(value):
+            raise RowError(f"{self.annotator_column!r} is blank, so the vote cannot count against its giver")
+        return label(text(value, self.annotator_column))
+
+    def _is_header(self, names: list[str]) -> bool:
+        if self.mapping:
+            return not mapped_shape(self.mapping, names).missing(names)
+        return shape_of(names) is not None
+
+    def _adopt(self, row: Row) -> None:
+        shape = mapped_shape(self.mapping, row) if self.mapping else shape_of(row)
+        listed = f"its columns are {listing(row)}"
+        if shape is None or shape.missing(row):
+            near = shape or nearest_shape(row)
+            cause = f"there is no column {listing(near.missing(row))}" if near else "not a known shape"
+            raise RowError(f"{cause}; {listed}; map them with --columns")
+        for path in (self.id_column, self.annotator_column):
+            if path and not any(name in row for name in _names(path)):
+                raise RowError(f"there is no column {path!r}; {listed}")
+        self.shape = refine(shape, row)
+        if self.vote_values and not {"winner", "choice"} & set(row) and "vote" not in (self.mapping or {}):
+            raise RowError(
+                "--vote-values has no vote column to apply to; name one with --columns vote=COLUMN"
+            )
+        if self.shape is IMPLICIT and isinstance(row["chosen"], str):
+            prose = [
+                name for name in self.unused(row) if isinstance(row[name], str) and " " in row[name].strip()
+            ]
+            if prose:
+                raise RowError(
+                    f"there is no prompt column, and {listing(self.unused(row))} would go unused; give "
+                    f"--columns prompt={prose[0]}, or --columns chosen=chosen if the responses hold the prompt"
+                )
+
+    def _require_same_shape(self, columns: tuple[str, ...]) -> None:
+        other = None if self.mapping else _shape_of(columns)
+        missing = self.shape.missing(columns)
+        if missing and (other is None or other is IMPLICIT):
+            raise RowError(f"there is no column {listing(missing)}, which earlier rows have")
+        if other and not (other is IMPLICIT and self.shape.name == HH.name):
+            self._require_name(other)
+
+    def _require_name(self, other: Shape) -> None:
+        if other.name != self.shape.name:
+            raise RowError(f"mixed shapes: this row is {other.name}, but the first is {self.shape.name}")
+
+
+def _names(path: str) -> tuple[str, str]:
+    return path, path.split(".")[0]
+
+
+def listing(columns: Collection[str]) -> str:
+    """Column names for a message. A long one may be text that was taken for a name, so it stays out."""
+    names = [repr(name) if len(name) <= 40 else "a long name" for name in columns]
+    return ", ".join(names[:20]) + (", …" if len(names) > 20 else "")

@@ -1,0 +1,218 @@
+"""One pass over private data: its text goes to disk, sorted by hash, and a thin index stays in memory.
+
+The files hold no vote. The index holds the votes, in 54 bytes a pair, so memory grows far slower
+than the data. A pair's position in the index is what its coin is keyed by.
+"""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from privray.data.pairs import BROKEN_UNICODE, EMPTY_PROMPT, Comparison, Skip, Vote
+from privray.data.reader import Entry, Reader, listing
+from privray.data.rows import MAX_ROW_BYTES, TOO_LARGE, bad_row
+from privray.data.sources import Shard, split
+from privray.runtime.cluster import map_shards
+from privray.runtime.errors import InputError
+
+# Below this, starting Ray costs more time than it saves.
+DIRECT_BYTES = 256 << 20
+BUCKETS = 256
+_RUN_BYTES = 32 << 20
+_SKIPS_LISTED = 10_000
+
+MESSAGES = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
+_TEXT = pa.schema(
+    [
+        ("prompt", MESSAGES),
+        ("first", pa.string()),
+        ("second", pa.string()),
+        ("row_id", pa.string()),
+        ("annotator", pa.string()),
+    ]
+)
+# `high` and `low` are a 128-bit hash of the text. `exchanges` hash each response with the turn it answers.
+_HASHES = np.dtype([("high", ">u8"), ("low", ">u8"), ("exchanges", "<u8", 2), ("annotator", "<u8")])
+INDEX = np.dtype([*_HASHES.descr, ("lengths", "<u4", 3), ("vote", "i1"), ("plain", "?")])
+QUOTES = np.dtype([("position", "<i8"), ("exchange", "<u8")])
+
+
+@dataclass(frozen=True)
+class Run:
+    """An Arrow file with one batch for each bucket, holding the pairs from position `start` on."""
+
+    path: Path
+    start: int
+    bucket_edges: NDArray[np.int64]
+
+
+@dataclass
+class Snapshot:
+    index: NDArray[Any] = field(default_factory=lambda: np.empty(0, INDEX))
+    quotes: NDArray[Any] = field(default_factory=lambda: np.empty(0, QUOTES))
+    runs: list[Run] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+    skipped_rows: list[dict[str, Any]] = field(default_factory=list)
+    columns: dict[str, None] = field(default_factory=dict)
+    role_orders: set[tuple[str, ...]] = field(default_factory=set)
+    on_ray: bool = False
+
+    def text_digest(self) -> bytes:
+        """Names the set of comparisons, whatever their order, shape, repeats and votes."""
+        keys = np.empty(len(self.index), [("high", ">u8"), ("low", ">u8")])
+        keys["high"], keys["low"] = self.index["high"], self.index["low"]
+        return hashlib.sha256(np.unique(keys.view("S16")).tobytes()).digest()
+
+
+def take_snapshot(files: list[Shard], reader: Reader, folder: Path | None) -> Snapshot:
+    """Read everything. Without a `folder` the text is not kept."""
+    shards = [shard for file in files for shard in split(file)]
+    size = sum(file.size * (4 if file.gzipped or file.format == "parquet" else 1) for file in files)
+    on_ray = size > DIRECT_BYTES
+    scanned = map_shards(
+        partial(_scan, reader, folder), list(enumerate(shards)), on_ray=on_ray and len(shards) > 1
+    )
+    snapshot = _join(scanned)
+    snapshot.on_ray = on_ray and len(shards) > 1
+    where = files[0].uri + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+    if snapshot.skipped[EMPTY_PROMPT.reason] > max(len(snapshot.index) - 1, 0):
+        unused = listing(reader.unused(snapshot.columns)) or "none"
+        raise InputError(
+            f"{where}: most prompts would be empty; unused columns: {unused}; give --columns prompt=COLUMN"
+        )
+    if not len(snapshot.index):
+        reasons = "; ".join(f"{count} because {reason}" for reason, count in snapshot.skipped.items())
+        raise InputError(f"{where} has no usable comparison" + (f": skipped {reasons}" if reasons else ""))
+    return snapshot
+
+
+def _join(parts: list[Snapshot]) -> Snapshot:
+    whole, offset = Snapshot(), 0
+    for part in parts:
+        part.quotes["position"] += offset
+        whole.runs += [Run(run.path, run.start + offset, run.bucket_edges) for run in part.runs]
+        whole.skipped += part.skipped
+        whole.skipped_rows += part.skipped_rows[: _SKIPS_LISTED - len(whole.skipped_rows)]
+        whole.columns |= part.columns
+        whole.role_orders |= part.role_orders
+        offset += len(part.index)
+    whole.index = np.concatenate([whole.index, *(part.index for part in parts)], dtype=INDEX)
+    whole.quotes = np.concatenate([whole.quotes, *(part.quotes for part in parts)])
+    return whole
+
+
+def _scan(reader: Reader, folder: Path | None, numbered: tuple[int, Shard]) -> Snapshot:
+    number, shard = numbered
+    notes, parts, buffer = Snapshot(), [], _Buffer()
+    for entry in reader.read(shard):
+        skip = entry.outcome if isinstance(entry.outcome, Skip) else None
+        if skip is None:
+            try:
+                if buffer.add(entry, *entry.outcome) > MAX_ROW_BYTES:  # type: ignore[arg-type]
+                    raise bad_row(shard, entry.place, TOO_LARGE)
+            except UnicodeEncodeError:
+                skip = BROKEN_UNICODE
+        if skip is not None:
+            notes.skipped[skip.reason] += 1
+            if len(notes.skipped_rows) < _SKIPS_LISTED:
+                place = f"{entry.place[0]} {entry.place[1]}"
+                notes.skipped_rows.append(
+                    {"file": shard.uri, "place": place, "id": entry.row_id, "reason": skip.reason}
+                )
+        if buffer.size >= _RUN_BYTES:
+            parts.append(buffer.finish(folder and folder / f"{number}-{len(parts)}.arrow"))
+            buffer = _Buffer()
+    if buffer.size:
+        parts.append(buffer.finish(folder and folder / f"{number}-{len(parts)}.arrow"))
+    notes.columns = reader.columns
+    return _join([notes, *parts])
+
+
+def _exchange(asked: str, said: str) -> bytes:
+    return hashlib.sha256(f"{asked.strip()}\0{said.strip()}".encode()).digest()[:8]
+
+
+class _Buffer:
+    """The pairs of one run, until there are enough to sort and write."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.hashes = bytearray()
+        self.lengths: list[tuple[int, int, int]] = []
+        self.votes: list[Vote] = []
+        self.comparisons: list[Comparison] = []
+        self.row_ids: list[str | None] = []
+        self.annotators: list[str | None] = []
+        self.quoting: list[int] = []
+        self.quoted = bytearray()
+        self.role_orders: set[tuple[str, ...]] = set()
+
+    def add(self, entry: Entry, comparison: Comparison, vote: Vote) -> int:
+        prompt, first, second, _ = comparison
+        roles, contents = zip(*prompt, strict=True)
+        lengths = (*map(len, contents), len(first), len(second))
+        # The lengths make the joined text unambiguous.
+        text = "".join((f"{roles}{lengths}", *contents, first, second)).encode()
+        annotator = hashlib.sha256(entry.annotator.encode()).digest()[:8] if entry.annotator else bytes(8)
+        if entry.row_id:
+            entry.row_id.encode()
+        self.hashes += hashlib.sha256(text).digest()[:16]
+        self.hashes += _exchange(contents[-1], first) + _exchange(contents[-1], second) + annotator
+        for turn in range(1, len(prompt)):
+            if roles[turn] == "assistant":
+                self.quoting.append(len(self.votes))
+                self.quoted += _exchange(contents[turn - 1], contents[turn])
+        self.lengths.append((sum(lengths[:-2]), len(first), len(second)))
+        self.votes.append(vote)
+        self.comparisons.append(comparison)
+        self.row_ids.append(entry.row_id)
+        self.annotators.append(entry.annotator)
+        self.role_orders.add(roles)
+        # Python's objects outweigh a very short text.
+        self.size += len(text) + 400
+        return len(text)
+
+    def finish(self, path: Path | None) -> Snapshot:
+        prompts, firsts, seconds, plain = zip(*self.comparisons, strict=True)
+        index = np.empty(len(self.votes), INDEX)
+        hashes = np.frombuffer(self.hashes, _HASHES)
+        for name in _HASHES.names or ():
+            index[name] = hashes[name]
+        index["lengths"], index["vote"], index["plain"] = self.lengths, self.votes, plain
+        order = np.lexsort((index["low"], index["high"]))
+        quotes = np.empty(len(self.quoting), QUOTES)
+        quotes["position"] = np.argsort(order)[self.quoting]
+        quotes["exchange"] = np.frombuffer(self.quoted, "<u8")
+        part = Snapshot(index[order], quotes, role_orders=self.role_orders)
+        if path is not None:
+            columns = (prompts, firsts, seconds, self.row_ids, self.annotators)
+            arrays = [pa.array(column, type_) for column, type_ in zip(columns, _TEXT.types, strict=True)]
+            text = pa.record_batch(arrays, schema=_TEXT).take(order)
+            edges = np.searchsorted(bucket_of(part.index), np.arange(BUCKETS + 1))
+            with pa.ipc.new_file(str(path), _TEXT) as writer:
+                for bucket in range(BUCKETS):
+                    writer.write_batch(text[edges[bucket] : edges[bucket + 1]])
+            part.runs.append(Run(path, 0, edges))
+        return part
+
+
+def bucket_of(index: NDArray[Any]) -> NDArray[np.int64]:
+    return (index["high"] >> np.uint64(56)).astype(np.int64)
+
+
+def load_text(runs: list[Run], buckets: range, positions: NDArray[np.int64]) -> pa.Table:
+    """The text at these positions, in this order. All of them must lie in `buckets`."""
+    batches, held = [], []
+    for run in runs:
+        with pa.OSFile(str(run.path)) as file:
+            reader = pa.ipc.open_file(file)
+            batches += [reader.get_batch(bucket) for bucket in buckets]
+        held.append(run.start + np.arange(run.bucket_edges[buckets.start], run.bucket_edges[buckets.stop]))
+    return pa.Table.from_batches(batches, _TEXT).take(np.searchsorted(np.concatenate(held), positions))

@@ -1,0 +1,145 @@
+"""Turn DATA (files, folders, globs, URIs) into shards that can be read apart from each other."""
+
+import glob
+import gzip
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, cast
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from privray.runtime.errors import InputError, first_line
+
+SHARD_BYTES = 64 << 20
+_FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+}
+# What `datasets` and PrivRay leave beside data files.
+_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "receipt.json"}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file, or `count` lines from byte `start`, or for Parquet `count` row groups from group `start`."""
+
+    uri: str
+    size: int
+    start: int = 0
+    count: int | None = None
+    first_row: int = 1
+
+    @property
+    def format(self) -> str | None:
+        return _FORMATS.get(PurePosixPath(self.uri.lower().removesuffix(".gz")).suffix)
+
+    @property
+    def gzipped(self) -> bool:
+        return self.uri.lower().endswith(".gz")
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        system, path = _file_system(self.uri)
+        with system.open(path, "rb") as file:
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if self.gzipped else file
+
+
+def absolute(location: str) -> str:
+    return location if "://" in location else str(Path(location).expanduser().resolve())
+
+
+def find_files(locations: list[str]) -> list[Shard]:
+    """Each file once, however often it is named: a vote read twice would be randomized twice."""
+    files = {file.uri: file for location in locations for file in _expand(location)}
+    return [files[uri] for uri in sorted(files)]
+
+
+def _file_system(uri: str) -> tuple[Any, str]:
+    scheme, is_uri, _ = uri.partition("://")
+    if not is_uri:
+        return fsspec.filesystem("file"), uri
+    if scheme in ("s3", "gs"):
+        # pyarrow brings its own clients for these, so no further package is needed.
+        from fsspec.implementations.arrow import ArrowFSWrapper
+        from pyarrow.fs import FileSystem
+
+        system, path = FileSystem.from_uri(uri)
+        return ArrowFSWrapper(system), path
+    return fsspec.url_to_fs(uri)
+
+
+def _expand(location: str) -> list[Shard]:
+    scheme, is_uri, rest = location.partition("://")
+    if scheme == "file":
+        location, is_uri = rest, ""
+    try:
+        system, path = _file_system(absolute(location))
+        if system.isfile(path):
+            found, named = {path: system.info(path)}, True
+        elif system.isdir(path):
+            found, named = system.find(path, detail=True), False
+            found = {name: info for name, info in found.items() if "/." not in name.removeprefix(path)}
+        elif glob.has_magic(path):
+            found, named = system.glob(path, detail=True), False
+        else:
+            raise InputError(f"{location} does not exist")
+    except (OSError, ImportError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"{location} cannot be listed: {first_line(error)}") from None
+    files = [
+        Shard(f"{scheme}://{name}" if is_uri else absolute(name), info["size"])
+        for name, info in found.items()
+        if info["type"] != "directory" and (named or PurePosixPath(name).name not in _NOT_DATA)
+    ]
+    if usable := [file for file in files if file.format]:
+        return usable
+    kinds = "JSONL, JSON, CSV, TSV or Parquet (plain or .gz)"
+    if named:
+        raise InputError(f"{location} does not end as a {kinds} file does; save or rename it as one")
+    raise InputError(f"{location} holds no {kinds} file")
+
+
+def holds_json_array(file: IO[bytes]) -> bool:
+    starts_as_array = file.read(4096).decode("utf-8-sig", errors="ignore").lstrip().startswith("[")
+    file.seek(0)
+    return starts_as_array
+
+
+def split(file: Shard) -> list[Shard]:
+    """Cut a large file into shards where its format allows: JSON lines and Parquet, not gzipped."""
+    if file.size <= SHARD_BYTES or file.gzipped or file.format == "csv":
+        return [file]
+    shards: list[Shard] = []
+    start, first_row = 0, 1
+    with file.open() as stream:
+        if file.format == "parquet":
+            try:
+                metadata = pq.read_metadata(stream)
+            except pa.ArrowException:
+                return [file]  # The reader says what is wrong with it.
+            for group in map(metadata.row_group, range(metadata.num_row_groups)):
+                last = shards[-1] if shards else None
+                if last and last.size + group.total_byte_size <= SHARD_BYTES:
+                    shards[-1] = replace(
+                        last, size=last.size + group.total_byte_size, count=start + 1 - last.start
+                    )
+                else:
+                    shards.append(Shard(file.uri, group.total_byte_size, start, 1, first_row))
+                start, first_row = start + 1, first_row + group.num_rows
+            return shards
+        if holds_json_array(stream):
+            return [file]
+        while block := stream.read(SHARD_BYTES) + stream.readline(SHARD_BYTES):
+            lines = block.count(b"\n") + (not block.endswith(b"\n"))
+            shards.append(Shard(file.uri, len(block), start, lines, first_row))
+            start, first_row = start + len(block), first_row + lines
+    return shards

@@ -1,0 +1,61 @@
+"""Read a vote label. Words mean what they say; numbers are never guessed, as data sets disagree."""
+
+from typing import Any
+
+from privray.data.cells import Row, is_blank, label, normal_name
+from privray.data.pairs import NO_VOTE, RowError, SkipRow, Vote
+from privray.runtime.errors import InputError
+
+VoteValues = dict[str, Vote]
+
+_SIDES = {"a": Vote.FIRST, "b": Vote.SECOND, "tie": Vote.TIE}
+_WORDS = {
+    **dict.fromkeys(["a", "model_a", "response_a", "answer_a", "left"], Vote.FIRST),
+    **dict.fromkeys(["b", "model_b", "response_b", "answer_b", "right"], Vote.SECOND),
+    **dict.fromkeys(["tie", "tie_(bothbad)", "both_bad", "bothbad", "both_good", "draw", "equal"], Vote.TIE),
+}
+_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+def parse_vote_values(text: str | None) -> VoteValues:
+    """`a=0,b=1,tie=2`. A side may come more than once: `a=1,a=2,tie=3,b=4,b=5`."""
+    values: VoteValues = {}
+    for entry in text.split(",") if text else []:
+        side, _, value = entry.partition("=")
+        if label(side) not in _SIDES or is_blank(value) or label(value) in values:
+            raise InputError(f"--vote-values takes distinct values, as in a=0,b=1,tie=2, not {entry!r}")
+        values[label(value)] = _SIDES[label(side)]
+    if values and not {Vote.FIRST, Vote.SECOND} <= set(values.values()):
+        raise InputError("--vote-values needs a value for both a and b, as in a=0,b=1")
+    return values
+
+
+def read_vote(value: Any, column: str, values: VoteValues) -> Vote:
+    if is_blank(value):
+        raise SkipRow(NO_VOTE)
+    vote = values.get(label(value)) if values else _WORDS.get(normal_name(str(value)))
+    if vote is not None:
+        return vote
+    if values:
+        raise RowError(f"{column!r} holds a value that --vote-values does not list")
+    raise RowError(
+        f"{column!r} is not a, b or tie; say what its values mean, as in --vote-values a=0,b=1,tie=2"
+    )
+
+
+def read_one_hot(row: Row) -> Vote:
+    """The vote in columns such as `winner_model_a`, `winner_model_b` and `winner_tie`."""
+    marked = []
+    for column, value in row.items():
+        side = _WORDS.get(column.removeprefix("winner_")) if column.startswith("winner_") else None
+        if side is None or is_blank(value):
+            continue
+        if label(value) not in _TRUTH:
+            raise RowError(f"{column!r} should be 0 or 1")
+        if _TRUTH[label(value)]:
+            marked.append(side)
+    if not marked:
+        raise SkipRow(NO_VOTE)
+    if len(marked) > 1:
+        raise RowError("more than one of the winner_* columns is set")
+    return marked[0]

@@ -1,0 +1,117 @@
+"""Randomized response on votes: the mechanism behind `release`, PrivDPO and `rr`.
+
+Unit: one vote, or with a cap of m for each annotator, all of one person's votes.
+Assumes: the prompts and responses are known to the attacker; a vote appears in one row.
+Guarantee: each vote is flipped with probability p = 1/(1 + e^(ε/m)), so changing a vote (to a tie
+too) changes any release's probability by at most e^(ε/m), and changing m votes by at most e^ε.
+At ε = 1 and m = 1, p = 0.2689.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from privray.data.pair_files import count_rows, part_files, rewrite_part, write_pairs
+from privray.data.pairs import Vote
+from privray.data.selection import PrivatePairs
+from privray.privacy.coins import Coins
+from privray.privacy.guarantee import Guarantee, Unit, as_typed
+
+MECHANISM = "randomized-response"
+# Far above float64's rounding error, so that no coin is ever less noisy than its receipt says.
+_ROUND_UP = 1 + 1e-12
+
+
+@dataclass(frozen=True)
+class VotePlan:
+    """The one description that both the coins and the receipt are made from."""
+
+    epsilon: float
+    max_per_annotator: int | None = None
+    ties: str = "coin"
+
+    @staticmethod
+    def from_parameters(epsilon: float, parameters: dict[str, Any]) -> "VotePlan":
+        return VotePlan(epsilon, parameters["max_per_annotator"], parameters["ties"])
+
+    @property
+    def guarantee(self) -> Guarantee:
+        unit = Unit.VOTE if self.max_per_annotator is None else Unit.ANNOTATOR_VOTES
+        return Guarantee(unit, as_typed(self.epsilon))
+
+    @property
+    def flip_probability(self) -> float:
+        return 1 / (1 + math.exp(self.epsilon / (self.max_per_annotator or 1)))
+
+    def parameters(self) -> dict[str, Any]:
+        return {
+            "flip_probability": self.flip_probability,
+            "max_per_annotator": self.max_per_annotator,
+            "ties": self.ties,
+        }
+
+    def protected(self) -> str:
+        odds = f"by more than a factor of e^{self.epsilon:g} = {math.exp(self.epsilon):.3g}"
+        if self.max_per_annotator is None:
+            return f"Each vote. Someone who knows all the text cannot shift the odds on any one vote {odds}."
+        return (
+            f"All the votes of each annotator, of which at most {self.max_per_annotator} were kept. Someone "
+            f"who knows all the text cannot shift the odds on how any one person voted {odds}."
+        )
+
+    def not_protected(self, quoted_rows: int) -> list[str]:
+        limits = ["The text. Prompts and responses are released verbatim, and a model may repeat them."]
+        if self.max_per_annotator is None:
+            limits.append("A person who cast several votes: k votes together are protected at k times ε.")
+        else:
+            limits.append("Who took part, and which pairs they were shown.")
+        if self.ties == "drop":
+            limits.append(
+                "Which rows were ties: they were left out, which anyone with the input's text can see."
+            )
+        if quoted_rows:
+            limits.append(
+                f"The votes on {quoted_rows:,} rows with a response that another row's prompt quotes. "
+                "Conversations usually go on from the winner, so the text itself may give those away."
+            )
+        return limits
+
+
+def epsilon_of(parameters: dict[str, Any]) -> float:
+    """The ε that a receipt's parameters really give."""
+    flip = parameters["flip_probability"]
+    return (parameters["max_per_annotator"] or 1) * abs(math.log1p(-flip) - math.log(flip))
+
+
+def break_ties(votes: NDArray[np.int8], coins: Coins) -> NDArray[np.bool_]:
+    """Whether the second response won, with a fair coin for each tie."""
+    return np.where(votes == Vote.TIE, coins.toss("tie", len(votes), 0.5), votes == Vote.SECOND)
+
+
+def randomize(votes: NDArray[np.int8], plan: VotePlan, coins: Coins) -> NDArray[np.bool_]:
+    """Each position has coins of its own, so repeats of one text do not show whether they agreed."""
+    return break_ties(votes, coins) ^ coins.toss("flip", len(votes), plan.flip_probability * _ROUND_UP)
+
+
+def release_votes(pairs: PrivatePairs, plan: VotePlan, coins: Coins, folder: Path, ids: Path | None) -> None:
+    """Write released pairs to `folder`. The charge must be committed already."""
+    if plan.max_per_annotator is not None:
+        _, cast = np.unique(pairs.snapshot.index["annotator"][pairs.kept], return_counts=True)
+        if cast.max() > plan.max_per_annotator:
+            raise ValueError("an annotator has more votes than the plan pays for")
+    write_pairs(pairs, randomize(pairs.snapshot.index["vote"], plan, coins), folder, ids)
+
+
+def derive_votes(source: Path, parent: VotePlan, epsilon: float, coins: Coins, folder: Path) -> VotePlan:
+    """Flip released votes again, to the rate of a smaller ε. This reads no secret, so it is free."""
+    plan = replace(parent, epsilon=epsilon)
+    have, want = parent.flip_probability, plan.flip_probability * _ROUND_UP
+    again = (want - have) / (1 - 2 * have)
+    folder.mkdir()
+    for part in part_files(source):
+        rewrite_part(part, folder / part.name, coins.toss(f"derive/{part.name}", count_rows(part), again))
+    return plan

@@ -1,0 +1,1 @@
+"""Loading, tokenising, packing and log-probabilities."""

@@ -1,0 +1,57 @@
+"""Load a model's config and weights, and add or restore a LoRA adapter."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from privray.models.source import ModelSource
+from privray.runtime.errors import InputError, first_line
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def load_config(source: ModelSource) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        config = AutoConfig.from_pretrained(source.weights.folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"transformers cannot read model {source.name!r}: {first_line(error)}") from None
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"model {source.name!r} is quantized; use its full-precision weights")
+    return config
+
+
+def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
+    """With `dtype="auto"` the weights stay in their memory-mapped files until something copies them."""
+    config = load_config(source)
+    try:
+        model, info = AutoModelForCausalLM.from_pretrained(
+            source.weights.folder, config=config, dtype=dtype, output_loading_info=True, **options
+        )
+    except Exception as error:
+        raise InputError(f"model {source.name!r} does not load as a causal LM: {first_line(error)}") from None
+    if info["missing_keys"]:
+        raise InputError(f"model {source.name!r} lacks weights for {sorted(info['missing_keys'])[0]}")
+    if source.base is None:
+        return model
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, source.folder, is_trainable=True, torch_device="cpu")
+
+
+def add_lora(model: Any, source: ModelSource, rank: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        task_type="CAUSAL_LM",
+        fan_in_fan_out=model.config.model_type == "gpt2",
+    )
+    # The adapter must name its base as other machines know it, not by this one's download cache.
+    model.name_or_path = model.config.name_or_path = source.name
+    return get_peft_model(model, config, revision=source.revision if source.on_hub else None)

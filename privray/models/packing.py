@@ -1,0 +1,87 @@
+"""Lay pairs out in rows with no padding, each prompt once, and share the rows among workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class TokenPair:
+    """A prompt and its responses, in text order. Each has at least one token."""
+
+    prompt: Tokens
+    responses: tuple[Tokens, ...]
+
+    @property
+    def size(self) -> int:
+        """Input tokens in a packed row. A response's last token is only ever a target."""
+        return len(self.prompt) + sum(len(response) - 1 for response in self.responses)
+
+
+# Sharded workers must all run a pass whenever one does, so one with nothing to do runs this.
+FILLER = TokenPair(np.zeros(1, np.int32), (np.zeros(1, np.int32), np.zeros(1, np.int32)))
+
+
+@dataclass(frozen=True)
+class PackedRow:
+    """Pairs end to end, each as prompt, first response, second response. Responses restart positions.
+
+    The hidden state at `sources[i]` predicts `targets[i]`, a token of response number `owners[i]`.
+    `spans` has, for each pair, the lengths of its prompt and of each response's inputs.
+    """
+
+    input_ids: NDArray[np.int64]
+    position_ids: NDArray[np.int64]
+    sources: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    owners: NDArray[np.int64]
+    spans: list[tuple[int, ...]]
+
+
+def pack(pairs: Sequence[TokenPair]) -> PackedRow:
+    inputs, positions, sources, targets, owners, spans = [], [], [], [], [], []
+    end = 0
+    for pair in pairs:
+        prompt = len(pair.prompt)
+        inputs.append(pair.prompt)
+        positions.append(np.arange(prompt))
+        end += prompt
+        prompt_end = end
+        for response in pair.responses:
+            steps = np.arange(len(response) - 1)
+            inputs.append(response[:-1])
+            positions.append(prompt + steps)
+            sources.append(np.concatenate([[prompt_end - 1], end + steps]))
+            owners.append(np.full(len(response), len(targets)))
+            targets.append(response)
+            end += len(steps)
+        spans.append((prompt, *(len(response) - 1 for response in pair.responses)))
+    a, b, c, d, e = (
+        np.concatenate(parts, dtype=np.int64) for parts in (inputs, positions, sources, targets, owners)
+    )
+    return PackedRow(a, b, c, d, e, spans)
+
+
+def share(sizes: Sequence[int], workers: int, row_tokens: int) -> list[list[list[int]]]:
+    """For each worker, its rows, each a list of indexes into `sizes`.
+
+    Every worker gets as many rows, some perhaps empty, and rows that run side by side have about as
+    many tokens. A row passes `row_tokens` only to hold a single longer pair.
+    """
+    longest_first = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+    rounds = max(1, -(-sum(min(size, row_tokens) for size in sizes) // (workers * row_tokens)))
+    while True:
+        rows: list[list[int]] = [[] for _ in range(rounds * workers)]
+        loads = np.zeros(len(rows), np.int64)
+        for index in longest_first:
+            lightest = int(loads.argmin())
+            rows[lightest].append(index)
+            loads[lightest] += sizes[index]
+        if all(load <= row_tokens or len(row) == 1 for row, load in zip(rows, loads, strict=True)):
+            rows = [rows[index] for index in np.argsort(-loads, kind="stable")]
+            return [rows[worker::workers] for worker in range(workers)]
+        rounds += 1 + rounds // 16

@@ -1,0 +1,89 @@
+"""A causal language model as a function from pairs to their responses' log-probabilities."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from privray.models import attention
+from privray.models.head import token_log_probs
+from privray.models.packing import TokenPair, pack
+
+# Each is tested against a padded computation. Others may scale or cap logits, bias attention by
+# distance or carry a state from token to token, and a packed row would silently get that wrong.
+PACKED_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gpt_neox", "gpt2")
+
+
+def why_not_packed(config: Any, max_length: int) -> str | None:
+    """What keeps this model off the fast path, if anything does."""
+    if config.model_type not in PACKED_ARCHITECTURES:
+        return f"the {config.model_type} architecture has not been checked on packed rows"
+    window = getattr(config, "sliding_window", None)
+    if window is not None and window < max_length:
+        return f"its sliding window of {window} tokens is shorter than --max-length"
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    if rope not in ("default", "linear", "llama3", "yarn"):
+        return f"its {rope} position scaling depends on the longest sequence in a row"
+    return None
+
+
+class Scorer(nn.Module):
+    """`forward` gives float32 [pairs, responses]: each response's log-probability, summed over its tokens.
+
+    `model` is a transformers causal LM, perhaps inside a peft wrapper. Dropout is off, as the policy
+    must equal its reference at the first step.
+    """
+
+    def __init__(self, model: Any, *, packed: bool) -> None:
+        super().__init__()
+        self.model = model.eval()
+        self.packed = packed
+        if packed:
+            self.causal_lm.set_attn_implementation(attention.NAME)
+
+    @property
+    def causal_lm(self) -> Any:
+        return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+
+    def blocks(self) -> list[nn.Module]:
+        """The decoder layers: the units of sharding and of activation checkpointing."""
+        names = self.causal_lm._no_split_modules or ()
+        return [
+            module for module in self.model.modules() if type(module).__name__.removeprefix("FSDP") in names
+        ]
+
+    def forward(self, pairs: Sequence[TokenPair]) -> Tensor:
+        return (self._packed if self.packed else self._padded)(pairs).view(len(pairs), -1)
+
+    def _packed(self, pairs: Sequence[TokenPair]) -> Tensor:
+        row, head = pack(pairs), self.causal_lm.get_output_embeddings().weight
+        device = self.causal_lm.get_input_embeddings().weight.device
+        hidden = self.causal_lm.base_model(
+            input_ids=torch.as_tensor(row.input_ids[None], device=device),
+            position_ids=torch.as_tensor(row.position_ids[None], device=device),
+            pair_layout=attention.PairLayout(row.spans),
+            use_cache=False,
+        ).last_hidden_state[0]
+        sources, targets, owners = (
+            torch.as_tensor(array, device=head.device) for array in (row.sources, row.targets, row.owners)
+        )
+        tokens = token_log_probs(hidden.to(head.device).index_select(0, sources), head, targets)
+        # Summed in float64: the objective takes small differences of these large sums.
+        sums = tokens.new_zeros(int(row.owners[-1]) + 1, dtype=torch.float64)
+        return sums.index_add(0, owners, tokens.double()).float()
+
+    def _padded(self, pairs: Sequence[TokenPair]) -> Tensor:
+        """The model's own forward pass, with one right-padded sequence for each response."""
+        device = self.causal_lm.get_input_embeddings().weight.device
+        sequences = [(pair.prompt, response) for pair in pairs for response in pair.responses]
+        rows = [torch.tensor([*prompt, *response[:-1]], dtype=torch.long) for prompt, response in sequences]
+        input_ids = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
+        mask = nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(device)
+        logits = self.model(input_ids=input_ids, attention_mask=mask, use_cache=False).logits
+        sums = []
+        for own, (prompt, response) in zip(logits, sequences, strict=True):
+            scored = own[len(prompt) - 1 : len(prompt) - 1 + len(response)].float()
+            targets = torch.tensor(response, dtype=torch.long, device=scored.device)
+            sums.append(-nn.functional.cross_entropy(scored, targets, reduction="sum"))
+        return torch.stack(sums)

@@ -1,0 +1,1 @@
+"""Units, guarantees, secure randomness and receipts."""

@@ -1,0 +1,126 @@
+"""The receipt: what a folder's guarantee is, what was paid for it, and which files it covers.
+
+This is a stored format. A field never changes meaning, and a new one is optional.
+"""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from privray.privacy.guarantee import Guarantee, Unit, as_typed, totals_by_unit
+from privray.runtime.errors import InputError
+from privray.runtime.storage import file_digest, files_under, write_atomically
+
+FORMAT_VERSION = 1
+RECEIPT = "receipt.json"
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Cost(_Record):
+    """A guarantee as JSON. Under unit `none` there is no ε."""
+
+    unit: Unit
+    epsilon: float | None
+    delta: float | None
+
+    @staticmethod
+    def of(guarantee: Guarantee) -> "Cost":
+        if guarantee.unit == Unit.NONE:
+            return Cost(unit=Unit.NONE, epsilon=None, delta=None)
+        return Cost(unit=guarantee.unit, epsilon=float(guarantee.epsilon), delta=float(guarantee.delta))
+
+    @property
+    def guarantee(self) -> Guarantee:
+        return Guarantee(self.unit, as_typed(self.epsilon or 0), as_typed(self.delta or 0))
+
+
+class ModelName(_Record):
+    name: str
+    revision: str
+
+
+class Receipt(Cost):
+    format_version: int = FORMAT_VERSION
+    created: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    mechanism: str
+    account: str
+    charge_id: str
+    charged: Cost
+    parameters: dict[str, Any]
+    base_model: ModelName | None = None
+    protected: str
+    not_protected: list[str]
+    parents: list["Receipt"] = []
+    totals: list[Cost] = []
+    files: dict[str, str] = {}
+
+    def lineage(self) -> Iterator["Receipt"]:
+        yield self
+        for parent in self.parents:
+            yield from parent.lineage()
+
+    def lineage_totals(self) -> list[Cost]:
+        """The sum of the lineage's charges, each counted once and each unit apart."""
+        charges = {receipt.charge_id: receipt.charged.guarantee for receipt in self.lineage()}
+        return [Cost.of(total) for total in totals_by_unit(list(charges.values()))]
+
+    def as_parent(self) -> "Receipt":
+        # A parent's digests stay behind. With them, whoever holds a derived release could test
+        # guesses at the parent's less noisy votes.
+        return self.model_copy(update={"files": {}})
+
+    def with_totals(self) -> "Receipt":
+        return self.model_copy(update={"totals": self.lineage_totals()})
+
+    def seal(self, folder: Path, only: list[str] | None = None) -> "Receipt":
+        """Write this receipt into a folder, covering `only` those files, or else all that it holds."""
+        names = files_under(folder) if only is None else only
+        files = {name: file_digest(folder / name) for name in names if name != RECEIPT}
+        sealed = self.with_totals().model_copy(update={"files": files})
+        write_atomically(folder / RECEIPT, sealed.model_dump_json(indent=2) + "\n")
+        return sealed
+
+    def file_problems(self, folder: Path, under: str = "") -> list[str]:
+        """How the files whose names start with `under` differ from what was sealed."""
+        problems = []
+        present = set(files_under(folder))
+        for name, digest in self.files.items():
+            if not name.startswith(under):
+                continue
+            if name not in present:
+                problems.append(f"{name} is missing")
+            elif file_digest(folder / name) != digest:
+                problems.append(f"{name} has changed")
+        # Loaders take whatever these folders hold, so a file added there changes the artifact.
+        loaded = ("pairs/", "model/", "reference/")
+        covered = tuple(part for part in loaded if any(name.startswith(part) for name in self.files))
+        for name in sorted(present - set(self.files) - {RECEIPT}):
+            is_loaded = name.startswith(covered) or ("/" not in name and name.endswith(".safetensors"))
+            if name.startswith(under) and is_loaded:
+                problems.append(f"{name} is not on the receipt")
+        return problems
+
+
+def has_receipt(folder: Path) -> bool:
+    return (folder / RECEIPT).is_file()
+
+
+def read_receipt(folder: Path) -> Receipt:
+    path = folder / RECEIPT
+    if not path.is_file():
+        raise InputError(f"{folder} has no {RECEIPT}, so it is not a PrivRay release or run")
+    try:
+        receipt = Receipt.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "the file"
+        raise InputError(f"{path} is not a valid receipt: {place}: {problem['msg']}") from None
+    if receipt.format_version > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {receipt.format_version}; upgrade PrivRay to read it")
+    return receipt

@@ -1,0 +1,1 @@
+"""Errors, storage, and starting or joining Ray."""

@@ -1,0 +1,125 @@
+"""Start a private, silent Ray on this machine, or join the cluster that RAY_ADDRESS names."""
+
+import atexit
+import logging
+import os
+import pickle
+import secrets
+import shutil
+import site
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from privray.runtime.errors import PrivRayError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_NO_TELEMETRY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+}
+_ONE_MACHINE = {
+    # Despite its name, this makes Ray use 127.0.0.1 and not aim a socket at a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+def silence_telemetry() -> None:
+    """Call before importing Ray or a Hugging Face library: they read these once."""
+    os.environ.update(_NO_TELEMETRY)
+
+
+def connect() -> None:
+    """Make sure that this process has a Ray. One that it starts lasts until the process ends."""
+    silence_telemetry()
+    address = os.environ.get("RAY_ADDRESS")
+    if not address:
+        os.environ.update(_ONE_MACHINE)
+    import ray
+
+    if ray.is_initialized():
+        return
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address:
+        try:
+            ray.init(address=address, **quiet)
+        except ConnectionError as error:
+            raise PrivRayError(f"no Ray cluster answers at RAY_ADDRESS={address}") from error
+        return
+
+    # Logs and spilled objects go in a 0700 folder. Its path must be short, as sockets live there.
+    root = Path(tempfile.mkdtemp(prefix="privray-", dir="/tmp"))
+    atexit.register(_stop, root)
+    # Ray asks the clouds' metadata addresses who hosts it, unless this file is in its home.
+    (root / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    # With HOME moved, Ray's processes must still find user-installed packages and cloud credentials.
+    inherited = {"HOME": str(root), "PYTHONUSERBASE": site.getuserbase()}
+    for name in (".aws", ".cache", ".config"):
+        (root / name).symlink_to(Path.home() / name)
+    with _environment(inherited):
+        ray.init(address="local", include_dashboard=False, _temp_dir=str(root), **quiet)
+
+
+def _stop(root: Path) -> None:
+    import ray
+
+    ray.shutdown()
+    shutil.rmtree(root, ignore_errors=True)
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def map_shards(function: Callable[[Item], Result], shards: Sequence[Item], *, on_ray: bool) -> list[Result]:
+    """Apply a plain function to each shard, here or through Ray Data. Results keep the shards' order."""
+    if not on_ray:
+        return [function(shard) for shard in shards]
+    connect()
+    import pyarrow as pa
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+
+    def run(batch: pa.Table) -> pa.Table:
+        # Ray logs the cells of a column whose type surprises it, and every exception that it sees,
+        # so results and expected errors both travel as opaque bytes.
+        outcomes = []
+        for index, shard in map(pickle.loads, batch["item"].to_pylist()):
+            try:
+                outcomes.append(pickle.dumps((index, function(shard))))
+            except (PrivRayError, OSError) as error:
+                outcomes.append(pickle.dumps((index, error)))
+        return pa.table({"outcome": pa.array(outcomes, pa.large_binary())})
+
+    items = [pickle.dumps(item) for item in enumerate(shards)]
+    dataset = ray.data.from_items(items, override_num_blocks=len(items))
+    results: dict[int, Any] = {}
+    for row in dataset.map_batches(run, batch_size=None, batch_format="pyarrow").iter_rows():
+        index, outcome = pickle.loads(row["outcome"])
+        if isinstance(outcome, Exception):
+            raise outcome
+        results[index] = outcome
+    return [results[index] for index in range(len(shards))]

@@ -1,0 +1,24 @@
+"""The errors PrivRay raises on purpose. A message is one line, and never holds private text or a vote."""
+
+
+class PrivRayError(Exception):
+    """Something went wrong that is neither the input's fault nor the budget's."""
+
+    exit_code = 1
+
+
+class InputError(PrivRayError, ValueError):
+    """A file or an option cannot be used as given."""
+
+    exit_code = 2
+
+
+class BudgetError(PrivRayError):
+    """The ledger refused a charge."""
+
+    exit_code = 3
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut to fit ours. Not for errors that may quote private data."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""Objectives, the loop, sharding and checkpoints."""

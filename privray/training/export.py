@@ -1,0 +1,49 @@
+"""Save a sharded model as transformers or peft would, without any worker holding it whole."""
+
+import tempfile
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from privray.runtime.storage import staged
+from privray.training.sharding import ShardedModel
+
+
+@torch.no_grad()
+def export(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
+    """Weights are saved in the precision they ran in, so the reloaded model is the one that was trained."""
+    inner = model.scorer.model
+    is_adapter = inner is not model.scorer.causal_lm
+    dtype = torch.float32 if is_adapter else model.dtype
+    weights = model.trainable if is_adapter else dict(inner.named_parameters())
+    gathered = (
+        (name, cast(DTensor, weight).full_tensor().to("cpu", dtype)) for name, weight in weights.items()
+    )
+    if model.rank != 0:
+        for _ in gathered:
+            pass
+    else:
+        with staged(folder) as stage, tempfile.TemporaryDirectory(dir=stage) as spill:
+            state = {
+                name: _on_disk(whole, Path(spill, name)) if model.workers > 1 else whole
+                for name, whole in gathered
+            }
+            if is_adapter:
+                inner.save_pretrained(stage, state_dict=state, save_embedding_layers=False)
+            else:
+                persistent = inner.state_dict().keys()
+                state |= {name: buffer.cpu() for name, buffer in inner.named_buffers() if name in persistent}
+                inner.save_pretrained(stage, state_dict=state, max_shard_size="4GB")
+                inner.config.dtype = dtype
+                inner.config.save_pretrained(stage)
+            tokenizer.save_pretrained(stage)
+    dist.barrier()
+
+
+def _on_disk(tensor: Tensor, path: Path) -> Tensor:
+    torch.save(tensor.clone(), path)
+    return torch.load(path, mmap=True)

@@ -1,0 +1,25 @@
+"""`metrics.jsonl`: one object for each step."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from privray.runtime.storage import write_atomically
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """A line that a kill cut short is left out."""
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def rewind(path: Path, step: int) -> None:
+    """Forget the steps after a checkpoint, which are about to be taken again."""
+    write_atomically(
+        path, "".join(json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step)
+    )
+
+
+def append(path: Path, row: dict[str, Any]) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps(row) + "\n")

@@ -1,0 +1,74 @@
+"""Choose the training and held-out rows of a `pairs/` folder, and tokenise only those that will be used."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from privray.data.pair_files import count_rows, part_files, read_part
+from privray.models.source import ModelSource
+from privray.models.token_store import write_tokens
+from privray.models.tokenizing import PairEncoder, load_tokenizer
+from privray.runtime.cluster import map_shards
+from privray.runtime.console import say, warn
+
+
+def hold_out_from(pairs: Path, wanted: int) -> int:
+    """The row where the held-out tail starts.
+
+    Rows are in the order of their text's hash, so the tail is a random sample that no vote chose.
+    It grows to take in all the repeats of its first text.
+    """
+    parts = part_files(pairs)
+    sizes = [count_rows(part) for part in parts]
+    cut, before = sum(sizes) - wanted, 0
+    for part, size in zip(parts, sizes, strict=True):
+        if cut < before + size:
+            texts = [comparison for comparison, _ in islice(read_part(part), cut - before + 1)]
+            return before + texts.index(texts[-1]) or sum(sizes)
+        before += size
+    return cut
+
+
+@dataclass(frozen=True)
+class _Job:
+    part: Path
+    rows: NDArray[np.int64]
+    target: Path
+
+
+def tokenize(
+    pairs: Path, sets: dict[str, NDArray[np.int64]], model: ModelSource, max_length: int, folder: Path
+) -> dict[str, tuple[Path, ...]]:
+    """Token files for each named set of rows, which keep the order that they have in `pairs`."""
+    jobs: dict[str, list[_Job]] = {name: [] for name in sets}
+    before = 0
+    for part in part_files(pairs):
+        size = count_rows(part)
+        for name, rows in sets.items():
+            inside = rows[(before <= rows) & (rows < before + size)] - before
+            if len(inside):
+                jobs[name].append(_Job(part, inside, folder / f"{name}-{part.stem}.arrow"))
+        before += size
+    every = [job for listed in jobs.values() for job in listed]
+    total = sum(len(job.rows) for job in every)
+    on_ray = total > 20_000 and len(every) > len(sets)
+    counts = map_shards(partial(_tokenize, model, max_length), every, on_ray=on_ray)
+    truncated, with_control_text = np.sum(counts, axis=0)
+    if truncated:
+        say(f"{truncated:,} of {total:,} pairs were cut to --max-length {max_length}.")
+    if with_control_text:
+        warn(
+            f"{with_control_text:,} pairs spell out one of the model's control tokens; it is read as plain text."
+        )
+    return {name: tuple(job.target for job in listed) for name, listed in jobs.items()}
+
+
+def _tokenize(model: ModelSource, max_length: int, job: _Job) -> tuple[int, int]:
+    encoder, wanted = PairEncoder(load_tokenizer(model), max_length), set(job.rows.tolist())
+    rows = (row for number, row in enumerate(read_part(job.part)) if number in wanted)
+    write_tokens(job.target, ((encoder.encode(comparison), won) for comparison, won in rows))
+    return encoder.truncated, encoder.with_control_text

@@ -1,0 +1,75 @@
+"""The reference's log-probabilities: computed once, by the policy before it moves, and cached.
+
+The cache maps a hash of (weights, precision, tokens) to two floats in text order. It holds no vote.
+"""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from privray.models.packing import TokenPair
+from privray.models.token_store import TokenStore
+from privray.training.progress import Progress
+from privray.training.sharding import ShardedModel
+
+
+class Reference:
+    """Use it before the first update, while `model` still has the weights that `identity` names."""
+
+    def __init__(self, model: ShardedModel, identity: str, cache: Path, progress: Progress) -> None:
+        self._model, self._progress = model, progress
+        self._salt = f"{identity}/{model.dtype}".encode()
+        self._db = None
+        if model.rank == 0:
+            self._db = sqlite3.connect(cache, timeout=600)
+            self._db.execute(
+                "CREATE TABLE IF NOT EXISTS scores (key BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID"
+            )
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+
+    def scores(self, store: TokenStore, batches: Iterable[NDArray[np.int64]], label: str) -> Tensor:
+        """[pairs, 2]. In the first epoch's own batches, so that the first step's margins are exactly zero."""
+        scores = torch.full((len(store), 2), torch.nan, device=self._model.device)
+        done = 0
+        for rows in batches:
+            self._progress.report(label, done, len(store))
+            scores[rows] = self._batch(store.pairs(rows))
+            done += len(rows)
+        self._progress.report(label, done, len(store))
+        return scores
+
+    def _batch(self, pairs: Sequence[TokenPair]) -> Tensor:
+        known = np.full((len(pairs), 2), np.nan, np.float32)
+        keys = [self._key(pair) for pair in pairs] if self._db else []
+        for index, key in enumerate(keys):
+            if self._db and (
+                hit := self._db.execute("SELECT value FROM scores WHERE key = ?", (key,)).fetchone()
+            ):
+                known[index] = np.frombuffer(hit[0], np.float32)
+        scores = torch.from_numpy(known).to(self._model.device)
+        dist.broadcast(scores, src=0)
+        if missing := scores[:, 0].isnan().nonzero().flatten().tolist():
+            scores[missing] = self._model.score([pairs[index] for index in missing])
+            if self._db:
+                known = scores.cpu().numpy()
+                with self._db:
+                    new = [(keys[index], known[index].tobytes()) for index in missing]
+                    self._db.executemany("INSERT OR REPLACE INTO scores VALUES (?, ?)", new)
+        return scores
+
+    def _key(self, pair: TokenPair) -> bytes:
+        parts = (pair.prompt, *pair.responses)
+        lengths = str([len(part) for part in parts]).encode()
+        return hashlib.sha256(b"".join([self._salt, lengths, *(part.tobytes() for part in parts)])).digest()[
+            :16
+        ]

@@ -1,0 +1,55 @@
+"""Spread a model over the workers with FSDP2, and run pairs through it. One worker runs the same code."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from privray.models.packing import FILLER, TokenPair, share
+from privray.models.scorer import Scorer
+
+
+class ShardedModel:
+    """Every method is collective: all workers call it together, with the same arguments."""
+
+    def __init__(
+        self, scorer: Scorer, device: torch.device, dtype: torch.dtype, row_tokens: int, recompute: bool
+    ) -> None:
+        self.scorer, self.device, self.dtype, self.row_tokens = scorer, device, dtype, row_tokens
+        self.rank, self.workers = dist.get_rank(), dist.get_world_size()
+        mesh = init_device_mesh(device.type, (self.workers,))
+        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        # A layer at a time: it is copied out of the mapped checkpoint, cut down to this worker's
+        # shard and freed, so no worker ever holds the whole model.
+        for module in [*scorer.blocks(), scorer]:
+            for parameter in module.parameters():
+                if type(parameter) is nn.Parameter:
+                    parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+            if recompute and module is not scorer:
+                module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        self.trainable = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
+
+    def rows(self, pairs: Sequence[TokenPair]) -> Iterator[tuple[list[int], Tensor]]:
+        """This worker's share of a batch, a row at a time: indexes into `pairs`, and their log-probabilities."""
+        sizes = [pair.size * (1 if self.scorer.packed else 2) for pair in pairs]
+        for indexes in share(sizes, self.workers, self.row_tokens)[self.rank]:
+            yield indexes, self.scorer([pairs[index] for index in indexes] or [FILLER])[: len(indexes)]
+
+    @torch.no_grad()
+    def score(self, pairs: Sequence[TokenPair]) -> Tensor:
+        """Log-probabilities for the whole batch, on every worker."""
+        scores = torch.zeros(len(pairs), len(pairs[0].responses), device=self.device)
+        for indexes, log_probs in self.rows(pairs):
+            if indexes:
+                scores[indexes] = log_probs
+        # With no backward pass to do it, the root would keep gathered weights that then go stale.
+        assert isinstance(self.scorer, FSDPModule)
+        self.scorer.reshard()
+        dist.all_reduce(scores)
+        return scores

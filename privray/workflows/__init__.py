@@ -1,0 +1,1 @@
+"""One file a command, wiring the parts below it. Also the Python API."""

@@ -1,0 +1,35 @@
+"""`privray inspect`: show the owner how their data reads. It writes nothing and spends nothing."""
+
+from typing import Any
+
+import numpy as np
+
+from privray.data import inspection
+from privray.data.pairs import Vote
+from privray.workflows.inputs import PrivateData, find_release
+from privray.workflows.options import InspectOptions
+
+
+def inspect(data: Any, **options: Any) -> dict[str, Any]:
+    """Counts, lengths, samples and exposure. These come from true votes: they are for the owner's eyes."""
+    parsed = InspectOptions.parse(data=data, **options)
+    release = find_release(parsed.data)
+    source = PrivateData.open([str(release.pairs)] if release else parsed.data, parsed)
+    pairs = source.read(None)
+    index = pairs.snapshot.index[pairs.kept]
+    reasons = dict(pairs.snapshot.skipped) | pairs.dropped
+    return {
+        "shape": source.reader.shape.name,
+        "files": [file.uri for file in source.files],
+        "pairs": len(pairs),
+        "ties": int((index["vote"] == Vote.TIE).sum()),
+        "annotators": len(np.unique(index["annotator"])) if parsed.annotator_column else None,
+        "skipped": sum(reasons.values()),
+        "skipped_reasons": reasons,
+        "skipped_rows": pairs.snapshot.skipped_rows[:100],
+        "unused_columns": source.reader.unused(pairs.snapshot.columns),
+        "characters": inspection.lengths(pairs),
+        **inspection.exposure(pairs),
+        **inspection.repeats(pairs),
+        "samples": inspection.samples(source.files, source.reader, parsed.samples),
+    }

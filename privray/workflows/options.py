@@ -1,0 +1,185 @@
+"""Each command's typed options. Flags, job specs and the Python API are three ways to fill them.
+
+They live apart from the workflows so that `--help` and a usage error never wait for heavy imports.
+"""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from privray.runtime.errors import InputError
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _as_flag_text(value: Any) -> Any:
+    return ",".join(f"{key}={item}" for key, item in value.items()) if isinstance(value, dict) else value
+
+
+Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Locations = Annotated[list[Location], BeforeValidator(_as_list), Field(min_length=1)]
+Mapping = Annotated[str, BeforeValidator(_as_flag_text)]
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+
+# Outside these, a vote is as good as a coin or as good as public, and float64 loses the difference.
+MIN_EPSILON, MAX_EPSILON = 1e-6, 100.0
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def parse(cls, **values: Any) -> Self:
+        try:
+            return cls(**{name: value for name, value in values.items() if value is not None})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            if not problem["loc"]:
+                raise InputError(str(problem["ctx"]["error"])) from None
+            cause = {"missing": "is required", "extra_forbidden": "is not an option of this command"}.get(
+                problem["type"], problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
+            )
+            raise InputError(f"{flag(str(problem['loc'][0]))} {cause}") from None
+
+    def given(self, *names: str) -> list[str]:
+        """Those of `names` that differ from their defaults."""
+        return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
+
+
+class LedgerOptions(Options):
+    ledger: Location | None = Field(None, description="a SQLite path or a PostgreSQL URL (PRIVRAY_LEDGER)")
+
+
+class ReadingOptions(Options):
+    columns: Mapping | None = Field(None, description="map columns, as in prompt=q,a=x,b=y,vote=label")
+    vote_values: Mapping | None = Field(None, description="what vote labels mean, as in a=0,b=1,tie=2")
+    ties: Literal["coin", "drop"] = Field("coin", description="give a tie a fair coin, or leave it out")
+    drop_quoting_rows: bool = Field(False, description="leave out rows that quote another row's response")
+    id_column: str | None = Field(None, description="the rows' ids, kept in the owner's folder")
+    annotator_column: str | None = Field(None, description="who voted: protects all of a person's votes")
+    max_per_annotator: Count | None = Field(None, description="votes kept from each person (default: 1)")
+
+    @model_validator(mode="after")
+    def _cap_needs_a_column(self) -> Self:
+        if self.max_per_annotator and not self.annotator_column:
+            raise ValueError("--max-per-annotator needs --annotator-column")
+        return self
+
+    @property
+    def annotator_cap(self) -> int | None:
+        return (self.max_per_annotator or 1) if self.annotator_column else None
+
+
+class InspectOptions(ReadingOptions):
+    data: Locations = Field(description="files, folders, globs or URIs")
+    samples: Annotated[int, Field(ge=0)] = Field(2, description="how many pairs to show")
+
+
+class SpendingOptions(ReadingOptions, LedgerOptions):
+    data: Locations = Field(description="private data (files, folders, globs or URIs), or a release")
+    out: Location = Field(description="a new or empty folder")
+    epsilon: Positive | None = Field(None, description="the privacy budget ε")
+    account: str | None = Field(None, description="the ledger account to charge (default: one for this data)")
+
+    @model_validator(mode="after")
+    def _epsilon_is_in_range(self) -> Self:
+        if self.epsilon and not MIN_EPSILON <= self.epsilon <= MAX_EPSILON:
+            raise ValueError(f"--epsilon should be between {MIN_EPSILON:f} and {MAX_EPSILON:g}")
+        return self
+
+
+class ReleaseOptions(SpendingOptions):
+    epsilon: Positive = Field(description="the privacy budget ε")
+
+
+class AlignOptions(SpendingOptions):
+    model: Location = Field(description="a hub name, a model's folder or a run's folder")
+    revision: str | None = Field(None, description="the hub model's branch, tag or commit")
+    method: Literal["privdpo", "rr", "dpo"] = Field("privdpo", description="dpo is not private")
+    loss: Literal["unbiased", "likelihood"] | None = Field(None, description="privdpo's (default: unbiased)")
+    sft: bool = Field(False, description="fine-tune on the responses first, at no cost in vote privacy")
+    lora: bool = Field(False, description="train a LoRA adapter, not every weight")
+    lora_rank: Count | None = Field(None, description="implies --lora (default: 16)")
+    workers: Count | None = Field(None, description="FSDP workers (default: one for each GPU, or else 1)")
+    epochs: Count | None = Field(None, description="passes over the data, all for one ε (default: 1)")
+    max_steps: Count | None = Field(None, description="steps in each stage; with --epochs, the fewer wins")
+    batch_size: Count | None = Field(
+        None, description="pairs a step, over all workers (default: by data size)"
+    )
+    learning_rate: Positive | None = Field(None, description="the peak rate (default: by model width)")
+    beta: Positive = Field(0.1, description="DPO's β")
+    max_length: Annotated[int, Field(ge=8)] | None = Field(
+        None, description="tokens of a prompt and one response (default: 1024, or the model's limit)"
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="fixes shuffling, never privacy noise")
+    validation_pairs: Annotated[int, Field(ge=0)] | None = Field(
+        None, description="pairs held out (default: a tenth of those trained on, up to 1000)"
+    )
+    precision: Literal["bf16", "fp32"] | None = Field(None, description="default: bf16 on GPUs, fp32 on CPUs")
+    row_tokens: Count | None = Field(None, description="tokens in one pass; gradients add up over passes")
+    activation_checkpointing: bool | None = Field(
+        None, description="recompute activations to save memory (default: if they would not fit a GPU)"
+    )
+    checkpoint_every: Count | None = Field(
+        None, description="steps between checkpoints (default: 10 minutes)"
+    )
+    resume: bool = Field(False, description="go on with the run in --out, at no new cost")
+
+    @model_validator(mode="after")
+    def _options_suit_the_method(self) -> Self:
+        if self.loss and self.method != "privdpo":
+            raise ValueError(f"--loss is for --method privdpo, not {self.method}")
+        if self.epsilon and self.method == "dpo":
+            raise ValueError("--method dpo is not private, so it takes no --epsilon")
+        return self
+
+
+class EvaluateOptions(ReadingOptions):
+    run: Location = Field(description="the folder that `privray align` wrote")
+    data: Locations = Field(description="held-out pairs, or a release of them")
+    max_pairs: Count | None = Field(None, description="score a random sample of this many")
+
+
+class VerifyOptions(LedgerOptions):
+    folder: Location = Field(description="a release, a run or a run's model")
+
+
+class SubmitOptions(Options):
+    spec: Location = Field(description="a job spec, such as one in jobs/ or a run's config.yaml")
+    set: list[str] = Field([], description="override an option, as in epsilon=2")
+
+
+class AccountOptions(LedgerOptions):
+    name: str = Field(min_length=1, max_length=200, description="the account's name")
+
+
+class NewAccountOptions(AccountOptions):
+    unit: Literal["vote", "record", "annotator-votes", "annotator-records"] = Field(
+        description="what it protects"
+    )
+    epsilon: Annotated[float, Field(gt=0, le=1e6)] = Field(description="the cap on the sum of ε")
+    delta: Annotated[float, Field(ge=0, lt=1)] | None = Field(
+        None, description="the cap on the sum of δ (default: 0 for votes, 0.0001 for records)"
+    )
+
+    @model_validator(mode="after")
+    def _name_is_printable(self) -> Self:
+        if not self.name.isprintable() or self.name != self.name.strip():
+            raise ValueError("an account's name cannot hold control characters, or start or end with a space")
+        return self
+
+
+class ChargeOptions(LedgerOptions):
+    charge: str = Field(description="the id of a reservation that a killed run left behind")

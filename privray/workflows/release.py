@@ -1,0 +1,124 @@
+"""`privray release`: randomize private votes, or derive a smaller ε from a release."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from privray.data.pair_files import PAIRS
+from privray.data.selection import PrivatePairs
+from privray.ledger.store import Ledger
+from privray.mechanisms.votes import MECHANISM, VotePlan, derive_votes, release_votes
+from privray.privacy.coins import Coins
+from privray.privacy.receipt import Cost, Receipt
+from privray.reports.pages import write_release_pages
+from privray.runtime.console import say, warn
+from privray.runtime.errors import InputError
+from privray.runtime.home import claim, owner_folder, scratch
+from privray.runtime.storage import output_path, require_free, staged
+from privray.workflows.charging import Payer
+from privray.workflows.inputs import PrivateData, Release, open_input
+from privray.workflows.options import AlignOptions, ReleaseOptions, SpendingOptions
+from privray.workflows.specs import record_source, write_spec
+
+
+def release(data: Any, **options: Any) -> dict[str, Any]:
+    """Release `data`'s votes at `epsilon` into `out`. From a release, derive a smaller ε for free."""
+    return run(ReleaseOptions.parse(data=data, **options))
+
+
+def run(options: ReleaseOptions, coins: Coins | None = None) -> dict[str, Any]:
+    """`coins` is for tests. Left out, the key comes from the operating system."""
+    out = output_path(options.out)
+    with claim(out) as state, scratch() as temporary:
+        require_free(out)
+        source = open_input(options)
+        if isinstance(source, Release):
+            receipt = publish_again(source, options, out, coins)
+        else:
+            payer = Payer(Ledger(options.ledger), options.account, out, state)
+            payer.precheck(vote_plan(options).guarantee)
+            receipt = publish(source, source.read(temporary), options, payer, coins)
+    return summary(out, receipt)
+
+
+def summary(out: Path, receipt: Receipt) -> dict[str, Any]:
+    """A receipt's headline, as the commands that write one return it."""
+    fields = receipt.model_dump(mode="json", exclude={"format_version", "created", "parents", "files"})
+    return {"out": str(out), "pairs": receipt.parameters["pairs"], **fields}
+
+
+def vote_plan(options: SpendingOptions) -> VotePlan:
+    if options.epsilon is None:
+        raise InputError("--epsilon is required with private data; --method dpo trains without privacy")
+    return VotePlan(options.epsilon, options.annotator_cap, options.ties)
+
+
+def report_selection(pairs: PrivatePairs) -> None:
+    say(f"Read {len(pairs):,} pairs.")
+    for reason, count in (dict(pairs.snapshot.skipped) | pairs.dropped).items():
+        say(f"  Left out {count:,} because {reason}.")
+
+
+def publish(
+    data: PrivateData, pairs: PrivatePairs, options: SpendingOptions, payer: Payer, coins: Coins | None
+) -> Receipt:
+    """Charge for the votes, randomize them, and make the release appear at `payer.out`."""
+    plan, quoted_rows = vote_plan(options), pairs.quoted_rows()
+    report_selection(pairs)
+    if quoted_rows:
+        warn(
+            f"{quoted_rows:,} rows have a response that another row's prompt quotes, so the text may give "
+            "their votes away whatever ε is. --drop-quoting-rows removes this."
+        )
+    with (
+        payer.paying(pairs, plan.guarantee, MECHANISM, plan, coins) as (charge, coins),
+        staged(payer.out) as stage,
+    ):
+        reference = record_source(charge.id, data, pairs)
+        has_ids = options.id_column or options.annotator_column
+        ids = owner_folder("charges", charge.id, "rows") if has_ids else None
+        release_votes(pairs, plan, coins, stage / PAIRS, ids)
+        receipt = Receipt(
+            **_claims(plan, {"pairs": len(pairs), "quoted_rows": quoted_rows}),
+            account=charge.account,
+            charge_id=charge.id,
+            charged=Cost.of(charge.cost),
+        )
+        return _finish(stage, receipt, options, reference)
+
+
+def publish_again(source: Release, options: SpendingOptions, out: Path, coins: Coins | None) -> Receipt:
+    """Copy a release to `out`, flipping more of its votes if a smaller ε is asked for."""
+    receipt = source.receipt.as_parent()
+    with staged(out) as stage:
+        if options.epsilon in (None, source.plan.epsilon):
+            shutil.copytree(source.pairs, stage / PAIRS, copy_function=shutil.copyfile)
+        else:
+            plan = derive_votes(
+                source.pairs, source.plan, vote_plan(options).epsilon, coins or Coins(), stage / PAIRS
+            )
+            receipt = Receipt(
+                **_claims(plan, receipt.parameters),
+                account=receipt.account,
+                charge_id=receipt.charge_id,
+                charged=receipt.charged,
+                parents=[receipt],
+            )
+        say(f"Nothing is charged: these votes were paid for at {receipt.charged.guarantee}.")
+        return _finish(stage, receipt, options, str(source.folder))
+
+
+def _claims(plan: VotePlan, counts: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **Cost.of(plan.guarantee).model_dump(),
+        "mechanism": MECHANISM,
+        "parameters": counts | plan.parameters(),
+        "protected": plan.protected(),
+        "not_protected": plan.not_protected(counts["quoted_rows"]),
+    }
+
+
+def _finish(stage: Path, receipt: Receipt, options: SpendingOptions, data: str) -> Receipt:
+    write_spec(stage, "align" if isinstance(options, AlignOptions) else "release", options, data)
+    write_release_pages(stage, receipt.with_totals())
+    return receipt.seal(stage)

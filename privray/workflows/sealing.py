@@ -1,0 +1,76 @@
+"""Finish a run: its receipt, its model cards and its report."""
+
+from pathlib import Path
+from typing import Any
+
+from privray.models.source import ModelSource
+from privray.privacy.guarantee import Unit
+from privray.privacy.receipt import ModelName, Receipt, has_receipt, read_receipt
+from privray.reports.pages import write_model_card, write_run_pages
+from privray.training.metrics import read_metrics
+from privray.training.plan import TrainingPlan
+from privray.workflows.options import AlignOptions
+from privray.workflows.release import summary
+
+_SETTINGS = {
+    "loss",
+    "sft",
+    "lora",
+    "lora_rank",
+    "batch_size",
+    "learning_rate",
+    "beta",
+    "max_length",
+    "precision",
+    "seed",
+}
+
+
+def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: TrainingPlan) -> None:
+    """Replace the receipt that `out` began with. That comes last, as it marks the run finished."""
+    begun = read_receipt(out)
+    is_release = begun.mechanism != options.method
+    inherited = [
+        read_receipt(s.folder).as_parent()
+        for s in dict.fromkeys([base, base.weights])
+        if has_receipt(s.folder)
+    ]
+    limits = list(begun.not_protected)
+    if any(entry.unit == Unit.NONE for parent in inherited for entry in parent.lineage()):
+        limits.append("The data that the base model was trained on: a run in its lineage was not private.")
+    if inherited:
+        limits.append("This ε covers this run alone. The totals add what the base model's own training cost.")
+    training = options.model_dump(include=_SETTINGS) | {"steps": [stage.steps for stage in plan.stages]}
+    receipt = Receipt(
+        **begun.model_dump(
+            include={"unit", "epsilon", "delta", "account", "charge_id", "charged", "protected"}
+        ),
+        mechanism=options.method,
+        parameters=begun.parameters | {"training": training},
+        base_model=ModelName(name=base.name, revision=base.revision),
+        not_protected=limits,
+        parents=[begun.as_parent()] * is_release + inherited,
+    ).with_totals()
+    metrics = read_metrics(plan.metrics_file)
+    for stage in plan.stages:
+        # A model's folder often travels alone, so it carries the receipt too.
+        write_model_card(
+            stage.output, receipt, metrics if stage is plan.stages[-1] else [], base.weights.name
+        )
+        receipt.seal(stage.output)
+    write_run_pages(out, receipt, metrics)
+    receipt.seal(out)
+
+
+def run_summary(out: Path) -> dict[str, Any]:
+    last = read_metrics(out / "metrics.jsonl")[-1]
+    validation = {
+        name.removeprefix("validation_"): last[name] for name in last if name.startswith("validation_")
+    }
+    return {
+        **summary(out, read_receipt(out)),
+        "model": str(out / "model"),
+        "report": str(out / "report.html"),
+        "steps": last["step"],
+        "validation": validation or None,
+    }

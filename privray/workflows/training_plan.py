@@ -1,0 +1,160 @@
+"""From `align`'s options to a training plan: check the model, fill in the defaults, prepare the tokens."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from privray.data.pair_files import count_rows, part_files
+from privray.models.loading import load_config, load_model
+from privray.models.scorer import why_not_packed
+from privray.models.source import ModelSource
+from privray.models.tokenizing import PairEncoder, load_tokenizer
+from privray.runtime.console import say
+from privray.runtime.errors import InputError
+from privray.runtime.home import owner_folder
+from privray.training.launch import Workers
+from privray.training.plan import Objective, Stage, TrainingPlan
+from privray.training.preparation import hold_out_from, tokenize
+from privray.training.sampling import steps_per_epoch
+from privray.workflows.options import AlignOptions
+
+
+@dataclass(frozen=True)
+class CheckedModel:
+    """A model that is known to load, with a tokenizer and a length that suit it."""
+
+    source: ModelSource
+    config: Any
+    encoder: PairEncoder
+
+    @staticmethod
+    def check(
+        source: ModelSource, options: AlignOptions, role_orders: Iterable[Sequence[str]]
+    ) -> "CheckedModel":
+        config = load_config(source).get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or 1 << 30
+        if options.max_length and options.max_length > limit:
+            raise InputError(f"--max-length {options.max_length} is past the model's {limit} positions")
+        encoder = PairEncoder(load_tokenizer(source), options.max_length or min(1024, limit))
+        encoder.require_roles(role_orders)
+        # Cheap, as the weights are only mapped. A damaged file shows here, before anything is spent.
+        model = load_model(source)
+        if len(encoder.tokenizer) > model.get_input_embeddings().num_embeddings:
+            raise InputError(f"model {source.name!r} has a tokenizer with more tokens than it has embeddings")
+        if source.base is not None:
+            rank = model.active_peft_config.r
+            if not (options.lora or options.lora_rank) or options.lora_rank not in (None, rank):
+                raise InputError(
+                    f"{source.name} is a LoRA adapter of rank {rank}; train it further with --lora"
+                )
+        return CheckedModel(source, config, encoder)
+
+
+def with_defaults(options: AlignOptions, model: CheckedModel, pairs: int, workers: Workers) -> AlignOptions:
+    """Fix every setting that shapes the result, so that `config.yaml` repeats the run."""
+    lora = options.lora or options.lora_rank is not None
+    batch_size = options.batch_size or min(64, max(4, pairs // 64))
+    held_out = options.validation_pairs
+    if held_out is None:
+        trained = min(pairs, options.max_steps * batch_size) if options.max_steps else pairs
+        held_out = min(1000, max(4, trained // 10)) if pairs >= 20 else 0
+    if held_out >= pairs:
+        raise InputError(f"--validation-pairs {held_out} leaves none of the {pairs} pairs to train on")
+    if options.precision == "bf16" and workers.use_gpu and not workers.has_bf16:
+        raise InputError("--precision bf16 needs a GPU of compute capability 8.0 or later")
+    defaults = {
+        "model": model.source.name,
+        "revision": model.source.revision,
+        "loss": options.loss or ("unbiased" if options.method == "privdpo" else None),
+        "lora": lora,
+        "lora_rank": options.lora_rank or (16 if lora and model.source.base is None else None),
+        "epochs": options.epochs or (None if options.max_steps else 1),
+        "batch_size": batch_size,
+        "learning_rate": options.learning_rate or _learning_rate(model.config.hidden_size, lora),
+        "max_length": model.encoder.max_length,
+        "validation_pairs": held_out,
+        "precision": options.precision or ("bf16" if workers.has_bf16 else "fp32"),
+    }
+    return options.model_copy(update=defaults)
+
+
+def _learning_rate(width: int, lora: bool) -> float:
+    """Wider models need smaller steps: 2e-5 at a width of 576, and 1.1e-6 at 4096. LoRA takes ten times that."""
+    return float(f"{min(1e-3, 2e-5 * (576 / width) ** 1.5 * (10 if lora else 1)):.1e}")
+
+
+def make_plan(
+    options: AlignOptions,
+    model: CheckedModel,
+    workers: Workers,
+    *,
+    pairs: Path,
+    flip_probability: float,
+    out: Path,
+    state: Path,
+    scratch: Path,
+) -> TrainingPlan:
+    """`options` has its defaults filled in. `state` lasts until the run is finished; `scratch` does not."""
+    assert options.batch_size and options.learning_rate and options.max_length and options.precision
+    total = sum(map(count_rows, part_files(pairs)))
+    cut = hold_out_from(pairs, options.validation_pairs or 0)
+    by_epochs = options.epochs and options.epochs * steps_per_epoch(cut, options.batch_size)
+    steps = min(limit for limit in (by_epochs, options.max_steps) if limit)
+    used = np.random.default_rng(options.seed).permutation(cut)[: steps * options.batch_size]
+    sets = {"train": used, "validation": np.arange(cut, total)}
+    tokens = tokenize(pairs, sets, model.source, options.max_length, scratch)
+    say(
+        f"Training on {len(used):,} pairs for {steps:,} steps of {options.batch_size}; {total - cut:,} are held out."
+    )
+
+    obstacle = why_not_packed(model.config, options.max_length)
+    if obstacle:
+        say(f"Using the slower padded path, because {obstacle}.")
+    row_tokens = options.row_tokens or (8192 if workers.use_gpu else 1024)
+    recompute = options.activation_checkpointing
+    return TrainingPlan(
+        stages=_stages(options, model.source, steps, out, state),
+        train_tokens=tokens["train"],
+        validation_tokens=tokens["validation"],
+        out=out,
+        progress_file=scratch / "progress.jsonl",
+        batch_size=options.batch_size,
+        beta=options.beta,
+        flip_probability=flip_probability,
+        seed=options.seed,
+        lora_rank=options.lora_rank,
+        packed=obstacle is None,
+        precision=options.precision,
+        row_tokens=row_tokens,
+        activation_checkpointing=_is_tight(model.config, row_tokens, workers)
+        if recompute is None
+        else recompute,
+        checkpoint_every=options.checkpoint_every,
+    )
+
+
+def _stages(
+    options: AlignOptions, start: ModelSource, steps: int, out: Path, state: Path
+) -> tuple[Stage, ...]:
+    assert options.learning_rate
+    objective: Objective = options.loss or "dpo"
+    own_cache = state / "reference.sqlite"
+    if not options.sft:
+        # Only released text is public, and only a starting model is met again in other runs.
+        cache = own_cache if options.method == "dpo" else owner_folder("cache") / "reference-1.sqlite"
+        return (Stage(objective, start, out / "model", steps, 0, options.learning_rate, cache),)
+    first: Objective = "sft-chosen" if options.method == "dpo" else "sft-both"
+    tuned = start.trained_into(out / "reference", lora=options.lora)
+    return (
+        Stage(first, start, tuned.folder, steps, 0, options.learning_rate, own_cache),
+        Stage(objective, tuned, out / "model", steps, steps, options.learning_rate, own_cache),
+    )
+
+
+def _is_tight(config: Any, row_tokens: int, workers: Workers) -> bool:
+    """Whether a row's activations, about 48 bytes for each token, layer and unit of width, pass a fifth of a GPU."""
+    activations = 48 * row_tokens * config.num_hidden_layers * config.hidden_size
+    return workers.gpu_memory is not None and activations > workers.gpu_memory / 5

@@ -1,0 +1,98 @@
+"""`privray verify`: redo a receipt's sums, check its files, and find its charges in the ledger."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from privray.ledger.accounts import State
+from privray.ledger.store import Ledger
+from privray.mechanisms import votes
+from privray.privacy.guarantee import Unit
+from privray.privacy.receipt import Receipt, read_receipt
+from privray.runtime.errors import PrivRayError
+from privray.workflows.options import VerifyOptions
+
+
+def verify(folder: Any, **options: Any) -> dict[str, Any]:
+    """`ok` is true when `problems` is empty. `charge_checked` says whether the ledger vouched as well."""
+    parsed = VerifyOptions.parse(folder=folder, **options)
+    path = Path(parsed.folder).expanduser()
+    receipt = read_receipt(path)
+    problems = receipt.file_problems(path) if receipt.files else ["the receipt covers no files"]
+    for entry in receipt.lineage():
+        try:
+            problems += _claim_problems(entry)
+        except (KeyError, IndexError, TypeError, ValueError, OverflowError):
+            problems.append(f"the {entry.mechanism} receipt lacks the parameters that its ε rests on")
+    if receipt.totals != receipt.lineage_totals():
+        problems.append("the totals are not the sum of the lineage's charges")
+    charge_problems, unchecked = _check_charges(receipt, parsed.ledger)
+    problems = list(dict.fromkeys(problems + charge_problems))
+    return {
+        "ok": not problems,
+        "problems": problems,
+        "files_checked": len(receipt.files),
+        "charge_checked": unchecked is None,
+        "charge_unchecked_because": unchecked,
+        **receipt.model_dump(mode="json", exclude={"format_version", "parents", "files"}),
+    }
+
+
+def _claim_problems(receipt: Receipt) -> Iterator[str]:
+    if receipt.mechanism == "dpo":
+        if (receipt.unit, receipt.epsilon, receipt.charged.unit) != (Unit.NONE, None, Unit.NONE):
+            yield "the receipt claims privacy for dpo, which has none"
+    elif receipt.mechanism in (votes.MECHANISM, "privdpo", "rr"):
+        yield from _vote_problems(receipt)
+    else:
+        yield f"this PrivRay does not know the mechanism {receipt.mechanism!r}"
+
+
+def _vote_problems(receipt: Receipt) -> Iterator[str]:
+    epsilon, recomputed = receipt.epsilon or 0, votes.epsilon_of(receipt.parameters)
+    plan = votes.VotePlan.from_parameters(epsilon, receipt.parameters)
+    if not math.isclose(recomputed, epsilon, rel_tol=1e-6):
+        yield f"the receipt says ε = {epsilon:g}, but its flip probability gives ε = {recomputed:.6g}"
+    if receipt.guarantee != plan.guarantee:
+        yield f"the receipt says {receipt.guarantee}, but its parameters give {plan.guarantee}"
+    if not receipt.parents and receipt.mechanism == votes.MECHANISM:
+        if receipt.charged.guarantee != receipt.guarantee:
+            yield f"the release is at {receipt.guarantee}, but was charged {receipt.charged.guarantee}"
+        return
+    parent = receipt.parents[0]
+    same_payment = (parent.charge_id, parent.charged, parent.account, parent.unit, parent.mechanism)
+    if same_payment != (receipt.charge_id, receipt.charged, receipt.account, receipt.unit, votes.MECHANISM):
+        yield "the receipt names another charge than the release that it came from"
+    # Deriving may lower ε; training leaves it as it is.
+    is_derived = receipt.mechanism == votes.MECHANISM
+    if epsilon > (parent.epsilon or 0) or (not is_derived and epsilon != parent.epsilon):
+        yield f"ε = {epsilon:g} does not follow from its release's ε = {parent.epsilon:g}"
+
+
+def _check_charges(receipt: Receipt, location: str | None) -> tuple[list[str], str | None]:
+    """Problems, and why a charge went unchecked. A ledger that was asked for by name must have the charge."""
+    try:
+        ledger = Ledger(location, create=False)
+        accounts = {account.name for account in ledger.accounts()}
+    except PrivRayError as error:
+        if location:
+            raise
+        return [], str(error)
+    problems, unchecked = [], None
+    for entry in receipt.lineage():
+        charge = ledger.charge(entry.charge_id)
+        if charge is None and entry.account not in accounts and not (location and entry is receipt):
+            unchecked = f"this ledger has no account {entry.account!r}"
+        elif charge is None:
+            problems.append(f"the ledger has no charge {entry.charge_id}")
+        elif (charge.state, charge.account, charge.cost) != (
+            State.COMMITTED,
+            entry.account,
+            entry.charged.guarantee,
+        ):
+            problems.append(
+                f"the receipt says {entry.charged.guarantee} on {entry.account!r}, but the ledger has "
+                f"{charge.cost} {charge.state} on {charge.account!r}"
+            )
+    return problems, unchecked
