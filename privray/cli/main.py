@@ -87,9 +87,7 @@ def main(argv: list[str] | None = None) -> int:
         return _fail(first_line(error), 1, argv)
     except KeyboardInterrupt:
         return _fail("interrupted", 1, argv)
-    print(
-        json.dumps(result) if "--json" in argv else printing.describe(result.get("command", command), result)
-    )
+    print(json.dumps(result) if "--json" in argv else printing.describe(result.get("command", command), result))
     return 0 if result.get("ok", True) else 1
 
 

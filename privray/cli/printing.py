@@ -114,15 +114,9 @@ def _verify(result: Result) -> Iterator[str]:
 
 
 def _standing(account: Result) -> str:
-    spent = _cost(
-        {"unit": account["unit"], "epsilon": account["spent_epsilon"], "delta": account["spent_delta"]}
-    )
-    cap = (
-        account["cap_epsilon"] and f"of a cap of ε = {account['cap_epsilon']:g}, δ = {account['cap_delta']:g}"
-    )
-    exposed = (
-        "; ALSO USED WITHOUT PRIVACY" if any(total["epsilon"] is None for total in account["totals"]) else ""
-    )
+    spent = _cost({"unit": account["unit"], "epsilon": account["spent_epsilon"], "delta": account["spent_delta"]})
+    cap = account["cap_epsilon"] and f"of a cap of ε = {account['cap_epsilon']:g}, δ = {account['cap_delta']:g}"
+    exposed = "; ALSO USED WITHOUT PRIVACY" if any(total["epsilon"] is None for total in account["totals"]) else ""
     return f"{account['name']}: spent {spent} {cap or 'with no cap'}{exposed}"
 
 

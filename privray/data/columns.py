@@ -18,9 +18,7 @@ Paths = dict[str, list[str]]
 
 
 def normal_path(path: str) -> str:
-    return ".".join(
-        step.strip() if step.strip("- ").isdigit() else normal_name(step) for step in path.split(".")
-    )
+    return ".".join(step.strip() if step.strip("- ").isdigit() else normal_name(step) for step in path.split("."))
 
 
 def parse_columns(option: str) -> Paths:

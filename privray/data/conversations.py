@@ -106,9 +106,7 @@ def with_system(history: Conversation, system: Any) -> Conversation:
 
 def _from_messages(prompt: Any, a: Any, b: Any) -> tuple[Conversation, str, str]:
     turns_a, turns_b = (
-        messages(side, "response")
-        if isinstance(side, list | dict)
-        else (("assistant", text(side, "response")),)
+        messages(side, "response") if isinstance(side, list | dict) else (("assistant", text(side, "response")),)
         for side in (a, b)
     )
     if not turns_a or not turns_b or turns_a[-1][0] != "assistant" or turns_b[-1][0] != "assistant":

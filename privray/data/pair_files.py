@@ -76,9 +76,7 @@ def _write(
 
 
 def _as_messages(responses: pa.Array) -> pa.Array:
-    turns = pa.StructArray.from_arrays(
-        [pa.repeat("assistant", len(responses)), responses], ["role", "content"]
-    )
+    turns = pa.StructArray.from_arrays([pa.repeat("assistant", len(responses)), responses], ["role", "content"])
     return pa.ListArray.from_arrays(np.arange(len(responses) + 1, dtype=np.int32), turns, MESSAGES)
 
 

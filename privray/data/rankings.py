@@ -47,7 +47,5 @@ def from_tree(root: Any) -> Iterator[Outcome]:
         replies = [reply for reply in items(field(node, "replies"), "replies") if not field(reply, "deleted")]
         waiting.extend((history, reply) for reply in replies)
         if history[-1][0] == "user" and len(replies) > 1:
-            ranks = [
-                (message(reply, "replies")[1], number(field(reply, "rank"), "rank")) for reply in replies
-            ]
+            ranks = [(message(reply, "replies")[1], number(field(reply, "rank"), "rank")) for reply in replies]
             yield from_ranking(history, [(said, None if rank is None else -rank) for said, rank in ranks])

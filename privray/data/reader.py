@@ -114,13 +114,9 @@ class Reader:
                 raise RowError(f"there is no column {path!r}; {listed}")
         self.shape = refine(shape, row)
         if self.vote_values and not {"winner", "choice"} & set(row) and "vote" not in (self.mapping or {}):
-            raise RowError(
-                "--vote-values has no vote column to apply to; name one with --columns vote=COLUMN"
-            )
+            raise RowError("--vote-values has no vote column to apply to; name one with --columns vote=COLUMN")
         if self.shape is IMPLICIT and isinstance(row["chosen"], str):
-            prose = [
-                name for name in self.unused(row) if isinstance(row[name], str) and " " in row[name].strip()
-            ]
+            prose = [name for name in self.unused(row) if isinstance(row[name], str) and " " in row[name].strip()]
             if prose:
                 raise RowError(
                     f"there is no prompt column, and {listing(self.unused(row))} would go unused; give "

@@ -3,7 +3,6 @@
 Parsers quote what they choke on, so none of their messages is passed along.
 """
 
-import codecs
 import csv
 import io
 import json
@@ -92,7 +91,8 @@ def _json_lines(shard: Shard, file: IO[bytes]) -> Iterator[tuple[Place, Any]]:
 def _json_array(shard: Shard, file: IO[bytes]) -> Iterator[tuple[Place, Any]]:
     number = 0
     try:
-        utf8 = codecs.EncodedFile(file, "utf-8", "utf-8-sig")
+        text = io.TextIOWrapper(file, encoding="utf-8-sig")
+        utf8 = ijson.from_iter(iter(lambda: text.read(1 << 16).encode(), b""))
         for number, row in enumerate(ijson.items(utf8, "item", use_float=True), start=1):
             yield ("row", number), row
     except UnicodeDecodeError:
@@ -129,9 +129,7 @@ def _table(shard: Shard, file: IO[bytes], is_header: HeaderTest) -> Iterator[tup
             if not any(cell.strip() for cell in cells) or _repeats(cells, header):
                 continue
             if any(cell.strip() for cell in cells[len(header) :]):
-                cause = (
-                    f"{len(cells)} cells under {len(header)} headings; quote cells that hold {delimiter!r}"
-                )
+                cause = f"{len(cells)} cells under {len(header)} headings; quote cells that hold {delimiter!r}"
                 raise bad_row(shard, place, cause)
             yield (
                 place,
@@ -147,8 +145,7 @@ def _table(shard: Shard, file: IO[bytes], is_header: HeaderTest) -> Iterator[tup
 def _repeats(cells: list[str], header: list[str]) -> bool:
     """Joined exports carry their header again."""
     return len(cells) == len(header) and all(
-        len(cell) < 200 and normal_name(cell.lstrip("\ufeff")) == name
-        for cell, name in zip(cells, header, strict=True)
+        len(cell) < 200 and normal_name(cell.lstrip("\ufeff")) == name for cell, name in zip(cells, header, strict=True)
     )
 
 
@@ -169,9 +166,7 @@ def _find_header(shard: Shard, top: list[str], is_header: HeaderTest) -> tuple[i
         # A line of bare identifiers is a header that we do not know, and safe to quote. Prose is not.
         named = [g for g in guesses if sum(map(bool, g[2])) > 1 and _is_names(top[g[0] - 1], g[1])]
         if not named:
-            raise InputError(
-                f"{shard.uri} has no header line that names its columns; add one, or see --columns"
-            )
+            raise InputError(f"{shard.uri} has no header line that names its columns; add one, or see --columns")
         found = named[0]
     headings = [name for name in found[2] if name]
     if len(set(headings)) < len(headings):
@@ -183,6 +178,4 @@ def _is_names(line: str, delimiter: str) -> bool:
     cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter)) if cell.strip()]
     usual = {"prompt", "chosen", "rejected", "question", "instruction", "winner", "response_a", "response_b"}
     short = all(len(cell) <= 40 and len(cell.split()) <= 4 for cell in cells)
-    return short and (
-        all(cell.isidentifier() for cell in cells) or any(normal_name(c) in usual for c in cells)
-    )
+    return short and (all(cell.isidentifier() for cell in cells) or any(normal_name(c) in usual for c in cells))

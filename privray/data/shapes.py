@@ -51,9 +51,7 @@ def _trl(row: Row, _: VoteValues) -> Iterable[Outcome]:
 
 
 def _orca(row: Row, _: VoteValues) -> Iterable[Outcome]:
-    return [
-        from_values(_given(row["question"]), row["chosen"], row["rejected"], Vote.FIRST, row.get("system"))
-    ]
+    return [from_values(_given(row["question"]), row["chosen"], row["rejected"], Vote.FIRST, row.get("system"))]
 
 
 def _sharegpt(row: Row, _: VoteValues) -> Iterable[Outcome]:

@@ -76,9 +76,7 @@ def take_snapshot(files: list[Shard], reader: Reader, folder: Path | None) -> Sn
     shards = [shard for file in files for shard in split(file)]
     size = sum(file.size * (4 if file.gzipped or file.format == "parquet" else 1) for file in files)
     on_ray = size > DIRECT_BYTES
-    scanned = map_shards(
-        partial(_scan, reader, folder), list(enumerate(shards)), on_ray=on_ray and len(shards) > 1
-    )
+    scanned = map_shards(partial(_scan, reader, folder), list(enumerate(shards)), on_ray=on_ray and len(shards) > 1)
     snapshot = _join(scanned)
     snapshot.on_ray = on_ray and len(shards) > 1
     where = files[0].uri + (f" and {len(files) - 1} more" if len(files) > 1 else "")

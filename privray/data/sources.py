@@ -129,9 +129,7 @@ def split(file: Shard) -> list[Shard]:
             for group in map(metadata.row_group, range(metadata.num_row_groups)):
                 last = shards[-1] if shards else None
                 if last and last.size + group.total_byte_size <= SHARD_BYTES:
-                    shards[-1] = replace(
-                        last, size=last.size + group.total_byte_size, count=start + 1 - last.start
-                    )
+                    shards[-1] = replace(last, size=last.size + group.total_byte_size, count=start + 1 - last.start)
                 else:
                     shards.append(Shard(file.uri, group.total_byte_size, start, 1, first_row))
                 start, first_row = start + 1, first_row + group.num_rows

@@ -38,9 +38,7 @@ def read_vote(value: Any, column: str, values: VoteValues) -> Vote:
         return vote
     if values:
         raise RowError(f"{column!r} holds a value that --vote-values does not list")
-    raise RowError(
-        f"{column!r} is not a, b or tie; say what its values mean, as in --vote-values a=0,b=1,tie=2"
-    )
+    raise RowError(f"{column!r} is not a, b or tie; say what its values mean, as in --vote-values a=0,b=1,tie=2")
 
 
 def read_one_hot(row: Row) -> Vote:

@@ -70,9 +70,7 @@ class VotePlan:
         else:
             limits.append("Who took part, and which pairs they were shown.")
         if self.ties == "drop":
-            limits.append(
-                "Which rows were ties: they were left out, which anyone with the input's text can see."
-            )
+            limits.append("Which rows were ties: they were left out, which anyone with the input's text can see.")
         if quoted_rows:
             limits.append(
                 f"The votes on {quoted_rows:,} rows with a response that another row's prompt quotes. "

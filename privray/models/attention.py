@@ -1,5 +1,6 @@
 """Attention over a packed row, one pair at a time, so that nothing is computed between pairs."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ NAME = "privray_pairs"
 class PairLayout:
     """The spans of a packed row, and the masks that all layers share."""
 
-    def __init__(self, spans: list[tuple[int, ...]]) -> None:
-        self.spans = spans
+    def __init__(self, spans: list[tuple[int, ...]], shared: int) -> None:
+        self.spans, self.shared = spans, shared
         self._masks: dict[tuple[int, int], Tensor] = {}
 
     def mask(self, prompt: int, response: int, like: Tensor) -> Tensor:
@@ -45,23 +46,26 @@ def pair_attention(
         # Not every CUDA kernel takes grouped heads, and the fallback holds tokens × tokens.
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     # One split, not a slice for each piece: each slice's gradient would be as large as the row.
-    joined = [size for prompt, first, *rest in pair_layout.spans for size in (prompt + first, *rest)]
-    queries, keys, values = (iter(tensor.split(joined, dim=2)) for tensor in (query, key, value))
-    options: dict[str, Any] = {"scale": scaling, "enable_gqa": groups > 1}
-    outputs = []
+    sizes = [size for prompt, first, *rest in pair_layout.spans for size in (prompt + first, *rest)]
+    pieces = zip(*(tensor.split(sizes, dim=2) for tensor in (query, key, value)), strict=True)
+    attend = partial(scaled_dot_product_attention, scale=scaling, enable_gqa=groups > 1)
+    outputs: list[Tensor] = []
+    start: list[Tensor] = []
     for prompt, _first, *rest in pair_layout.spans:
-        # The prompt and the first response are an ordinary causal sequence.
-        head_key, head_value = next(keys), next(values)
-        outputs.append(
-            scaled_dot_product_attention(next(queries), head_key, head_value, is_causal=True, **options)
-        )
-        for response in rest:
-            own_query, own_key, own_value = next(queries), next(keys), next(values)
+        # The prompt and the first response are an ordinary causal sequence. A later pair borrows
+        # the shared start, queries too, which is cheaper than giving up the causal kernel.
+        head, borrowed = next(pieces), pair_layout.shared if start else 0
+        if borrowed:
+            head = tuple(torch.cat(parts, dim=2) for parts in zip(start, head, strict=True))
+        elif pair_layout.shared:
+            start = [tensor[:, :, : pair_layout.shared] for tensor in head]
+        outputs.append(attend(*head, is_causal=True)[:, :, borrowed:])
+        for response, (own_query, own_key, own_value) in zip(rest, pieces, strict=False):
             if response:
-                seen_key = torch.cat([head_key[:, :, :prompt], own_key], dim=2)
-                seen_value = torch.cat([head_value[:, :, :prompt], own_value], dim=2)
-                mask = pair_layout.mask(prompt, response, query)
-                outputs.append(scaled_dot_product_attention(own_query, seen_key, seen_value, mask, **options))
+                seen = borrowed + prompt
+                seen_key = torch.cat([head[1][:, :, :seen], own_key], dim=2)
+                seen_value = torch.cat([head[2][:, :, :seen], own_value], dim=2)
+                outputs.append(attend(own_query, seen_key, seen_value, pair_layout.mask(seen, response, query)))
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
 
 

@@ -15,9 +15,7 @@ def token_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return _TokenLogProbs.apply(hidden, weight, targets)
 
 
-def _blocks(
-    hidden: Tensor, weight: Tensor, targets: Tensor
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """A vocabulary slice, its logits, each target's column in it, and which targets really are in it."""
     width = max(256, _BLOCK.get(hidden.device.type, _BLOCK["cuda"]) // len(hidden) // 64 * 64)
     for start in range(0, len(weight), width):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,8 +31,9 @@ FILLER = TokenPair(np.zeros(1, np.int32), (np.zeros(1, np.int32), np.zeros(1, np
 class PackedRow:
     """Pairs end to end, each as prompt, first response, second response. Responses restart positions.
 
-    The hidden state at `sources[i]` predicts `targets[i]`, a token of response number `owners[i]`.
-    `spans` has, for each pair, the lengths of its prompt and of each response's inputs.
+    The first `shared` tokens of every prompt are the same (a system message, say), and only the first
+    pair has them. `spans` has, for each pair, the lengths of its prompt and of each response's inputs,
+    as laid out. The hidden state at `sources[i]` predicts `targets[i]`, of response number `owners[i]`.
     """
 
     input_ids: NDArray[np.int64]
@@ -40,17 +42,20 @@ class PackedRow:
     targets: NDArray[np.int64]
     owners: NDArray[np.int64]
     spans: list[tuple[int, ...]]
+    shared: int
 
 
-def pack(pairs: Sequence[TokenPair]) -> PackedRow:
-    inputs, positions, sources, targets, owners, spans = [], [], [], [], [], []
+def pack(pairs: Sequence[TokenPair], *, share_start: bool = True) -> PackedRow:
+    shared = _shared_start([pair.prompt for pair in pairs]) if share_start else 0
+    inputs, positions, sources, owners = [], [], [], []
+    targets: list[Tokens] = []
+    spans: list[tuple[int, ...]] = []
     end = 0
     for pair in pairs:
-        prompt = len(pair.prompt)
-        inputs.append(pair.prompt)
-        positions.append(np.arange(prompt))
-        end += prompt
-        prompt_end = end
+        skipped, prompt = shared if spans else 0, len(pair.prompt)
+        inputs.append(pair.prompt[skipped:])
+        positions.append(np.arange(skipped, prompt))
+        prompt_end = end = end + prompt - skipped
         for response in pair.responses:
             steps = np.arange(len(response) - 1)
             inputs.append(response[:-1])
@@ -59,11 +64,16 @@ def pack(pairs: Sequence[TokenPair]) -> PackedRow:
             owners.append(np.full(len(response), len(targets)))
             targets.append(response)
             end += len(steps)
-        spans.append((prompt, *(len(response) - 1 for response in pair.responses)))
-    a, b, c, d, e = (
-        np.concatenate(parts, dtype=np.int64) for parts in (inputs, positions, sources, targets, owners)
-    )
-    return PackedRow(a, b, c, d, e, spans)
+        spans.append((prompt - skipped, *(len(response) - 1 for response in pair.responses)))
+    join = partial(np.concatenate, dtype=np.int64)
+    return PackedRow(join(inputs), join(positions), join(sources), join(targets), join(owners), spans, shared)
+
+
+def _shared_start(prompts: list[Tokens]) -> int:
+    """Each prompt keeps at least its last token, which its responses start from."""
+    most = min(map(len, prompts)) - 1 if len(prompts) > 1 else 0
+    same = np.all([prompt[:most] == prompts[0][:most] for prompt in prompts], axis=0)
+    return most if same.all() else int(same.argmin())
 
 
 def share(sizes: Sequence[int], workers: int, row_tokens: int) -> list[list[list[int]]]:

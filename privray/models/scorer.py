@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,6 +29,21 @@ def why_not_packed(config: Any, max_length: int) -> str | None:
     return None
 
 
+class _OnlyWhereRead:
+    """Runs the last layer's MLP at `positions` only. Nothing reads its output at a prompt's other tokens."""
+
+    positions: Tensor
+
+    def __init__(self, mlp: nn.Module) -> None:
+        self._forward = mlp.forward
+        mlp.forward = self
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        positions = self.positions.to(hidden.device)
+        output = self._forward(hidden.index_select(1, positions))
+        return output.new_zeros(hidden.shape).index_copy(1, positions, output)
+
+
 class Scorer(nn.Module):
     """`forward` gives float32 [pairs, responses]: each response's log-probability, summed over its tokens.
 
@@ -41,6 +57,7 @@ class Scorer(nn.Module):
         self.packed = packed
         if packed:
             self.causal_lm.set_attn_implementation(attention.NAME)
+            self._last_mlp = _OnlyWhereRead(self.blocks()[-1].get_submodule("mlp"))
 
     @property
     def causal_lm(self) -> Any:
@@ -49,20 +66,20 @@ class Scorer(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """The decoder layers: the units of sharding and of activation checkpointing."""
         names = self.causal_lm._no_split_modules or ()
-        return [
-            module for module in self.model.modules() if type(module).__name__.removeprefix("FSDP") in names
-        ]
+        return [module for module in self.model.modules() if type(module).__name__.removeprefix("FSDP") in names]
 
     def forward(self, pairs: Sequence[TokenPair]) -> Tensor:
-        return (self._packed if self.packed else self._padded)(pairs).view(len(pairs), -1)
+        # FSDP hooks onto the output, and cannot do that safely on a view.
+        return (self._packed if self.packed else self._padded)(pairs).view(len(pairs), -1).clone()
 
     def _packed(self, pairs: Sequence[TokenPair]) -> Tensor:
         row, head = pack(pairs), self.causal_lm.get_output_embeddings().weight
         device = self.causal_lm.get_input_embeddings().weight.device
+        self._last_mlp.positions = torch.as_tensor(np.unique(row.sources), device=head.device)
         hidden = self.causal_lm.base_model(
             input_ids=torch.as_tensor(row.input_ids[None], device=device),
             position_ids=torch.as_tensor(row.position_ids[None], device=device),
-            pair_layout=attention.PairLayout(row.spans),
+            pair_layout=attention.PairLayout(row.spans, row.shared),
             use_cache=False,
         ).last_hidden_state[0]
         sources, targets, owners = (

@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 from privray.models.packing import TokenPair
 
 _TOKENS = pa.list_(pa.int32())
-_SCHEMA = pa.schema(
-    [("prompt", _TOKENS), ("first", _TOKENS), ("second", _TOKENS), ("second_won", pa.bool_())]
-)
+_SCHEMA = pa.schema([("prompt", _TOKENS), ("first", _TOKENS), ("second", _TOKENS), ("second_won", pa.bool_())])
 
 
 def write_tokens(path: Path, examples: Iterable[tuple[TokenPair, bool]]) -> None:

@@ -80,9 +80,7 @@ class PairEncoder:
     def _render(self, turns: Conversation, add_generation_prompt: bool = False) -> str:
         chat = [{"role": role, "content": content} for role, content in turns]
         try:
-            return self.tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=add_generation_prompt
-            )
+            return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=add_generation_prompt)
         except TemplateError:
             roles = [role for role, _ in turns]
             if roles[:2] == ["system", "user"]:

@@ -23,8 +23,7 @@ def agreement(margins: NDArray[np.floating], flip_probability: float = 0.0) -> d
     centre = (seen + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
     reach = _Z * math.sqrt(seen * (1 - seen) / count + (_Z / (2 * count)) ** 2) / (1 + _Z**2 / count)
     accuracy, low, high = (
-        min(max((share - flip_probability) / signal, 0.0), 1.0)
-        for share in (seen, centre - reach, centre + reach)
+        min(max((share - flip_probability) / signal, 0.0), 1.0) for share in (seen, centre - reach, centre + reach)
     )
     margin, interval = float(np.mean(margins)) / signal, None
     if count > 1:

@@ -34,9 +34,7 @@ class Guarantee:
         """Basic composition, which holds even when each run is chosen after seeing the last."""
         if other.unit != self.unit:
             raise ValueError(f"cannot add a {other.unit} guarantee to a {self.unit} one")
-        return Guarantee(
-            self.unit, _EXACT.add(self.epsilon, other.epsilon), _EXACT.add(self.delta, other.delta)
-        )
+        return Guarantee(self.unit, _EXACT.add(self.epsilon, other.epsilon), _EXACT.add(self.delta, other.delta))
 
     def __str__(self) -> str:
         if self.unit == Unit.NONE:

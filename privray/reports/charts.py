@@ -49,9 +49,7 @@ def _curve(rows: list[dict[str, Any]], name: str, smooth: bool = True) -> str:
     marker = "o" if len(rows) < 10 else None
     axes.plot(steps[::stride], values[::stride], color=_INK, alpha=0.25 if window > 1 else 1, marker=marker)
     if window > 1:
-        means = (
-            np.convolve(series, np.ones(window) / window, "valid")[::stride] for series in (steps, values)
-        )
+        means = (np.convolve(series, np.ones(window) / window, "valid")[::stride] for series in (steps, values))
         axes.plot(*means, color=_INK, label=f"mean of {window} steps")
         axes.legend(frameon=False)
     return _svg(axes)
@@ -61,9 +59,7 @@ def _with_intervals(rows: list[dict[str, Any]], name: str, chance: float) -> str
     axes, values = _axes(), np.array([row[name] for row in rows])
     bounds = np.array([row[f"{name}_interval"] or [row[name]] * 2 for row in rows]).T
     axes.axhline(chance, color="#777", linestyle="--", linewidth=1)
-    axes.errorbar(
-        [row["step"] for row in rows], values, np.abs(bounds - values), color=_INK, marker="o", capsize=3
-    )
+    axes.errorbar([row["step"] for row in rows], values, np.abs(bounds - values), color=_INK, marker="o", capsize=3)
     axes.set_xlim(left=0)
     return _svg(axes)
 

@@ -2,15 +2,14 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from privray.runtime.storage import staged
-from privray.training.sharding import ShardedModel
+from privray.training.sharding import ShardedModel, whole
 
 
 @torch.no_grad()
@@ -20,17 +19,14 @@ def export(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
     is_adapter = inner is not model.scorer.causal_lm
     dtype = torch.float32 if is_adapter else model.dtype
     weights = model.trainable if is_adapter else dict(inner.named_parameters())
-    gathered = (
-        (name, cast(DTensor, weight).full_tensor().to("cpu", dtype)) for name, weight in weights.items()
-    )
+    gathered = ((name, whole(weight).to("cpu", dtype)) for name, weight in weights.items())
     if model.rank != 0:
         for _ in gathered:
             pass
     else:
         with staged(folder) as stage, tempfile.TemporaryDirectory(dir=stage) as spill:
             state = {
-                name: _on_disk(whole, Path(spill, name)) if model.workers > 1 else whole
-                for name, whole in gathered
+                name: _on_disk(tensor, Path(spill, name)) if model.workers > 1 else tensor for name, tensor in gathered
             }
             if is_adapter:
                 inner.save_pretrained(stage, state_dict=state, save_embedding_layers=False)

@@ -9,6 +9,18 @@ from privray.runtime.errors import InputError, PrivRayError, first_line
 from privray.training.plan import TrainingPlan
 from privray.training.progress import showing
 
+# By default glibc gives each large tensor back to the kernel, and faults it in again at the next layer.
+# Keeping the memory, in huge pages, avoids that; with the small-block caches off, it does not fragment.
+_MALLOC = {
+    "hugetlb": 1,
+    "mmap_max": 0,
+    "trim_threshold": 1 << 46,
+    "arena_max": 1,
+    "tcache_count": 0,
+    "mxfast": 0,
+}
+CPU_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
+
 
 @dataclass(frozen=True)
 class Workers:
@@ -36,9 +48,7 @@ def find_workers(requested: int | None) -> Workers:
         cpus = min(node.get("CPU", 0) // node["GPU"] for node in nodes if node.get("GPU"))
         memory, has_bf16 = ray.get(ray.remote(num_gpus=1)(_describe_gpu).remote())
         if memory is None:
-            raise InputError(
-                "Ray sees a GPU, but this torch has no CUDA; reinstall it, or set CUDA_VISIBLE_DEVICES="
-            )
+            raise InputError("Ray sees a GPU, but this torch has no CUDA; reinstall it, or set CUDA_VISIBLE_DEVICES=")
         return Workers(count, cpus, memory, has_bf16)
     cores = [node.get("CPU", 0) for node in nodes]
     shares: list[float] = [*range(int(max(cores)), 0, -1), *(0.5**halvings for halvings in range(1, 8))]
@@ -72,13 +82,14 @@ def launch(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
 
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     resources = {"CPU": workers.cpus_each} | ({"GPU": 1} if workers.use_gpu else {})
+    environment = {} if workers.use_gpu else {"env_vars": CPU_ALLOCATOR}
     trainer = TorchTrainer(
         work,
         scaling_config=ScalingConfig(
             num_workers=workers.count, use_gpu=workers.use_gpu, resources_per_worker=resources
         ),
         torch_config=TorchConfig(backend="nccl" if workers.use_gpu else "gloo"),
-        run_config=RunConfig(name="train", storage_path=str(scratch)),
+        run_config=RunConfig(name="train", storage_path=str(scratch), worker_runtime_env=environment),
     )
     try:
         with showing(plan.progress_file):

@@ -25,7 +25,7 @@ from privray.training.plan import Stage, TrainingPlan
 from privray.training.progress import Progress
 from privray.training.reference import Reference
 from privray.training.sampling import in_batches, shuffled_batches, steps_per_epoch
-from privray.training.sharding import ShardedModel
+from privray.training.sharding import ShardedModel, whole
 
 CHECKPOINT_SECONDS = 600
 MAX_GRADIENT_NORM = 1.0
@@ -53,8 +53,11 @@ class _StageRun:
         )
         self.model = self._load()
         self.optimizer = torch.optim.AdamW(self.model.trainable.values(), weight_decay=0.0, fused=True)
+        self.first_step_notes: dict[str, float] = {}
         if stage.name == "dpo":
+            started = time.perf_counter()
             self._score_reference()
+            self.first_step_notes["reference_seconds"] = time.perf_counter() - started
 
     def _load(self) -> ShardedModel:
         plan, start = self.plan, self.stage.start
@@ -76,9 +79,7 @@ class _StageRun:
     def _score_reference(self) -> None:
         epoch = islice(self._batches(), steps_per_epoch(len(self.train_set), self.plan.batch_size))
         stage = self.stage
-        with closing(
-            Reference(self.model, stage.start.identity, stage.reference_cache, self.progress)
-        ) as scorer:
+        with closing(Reference(self.model, stage.start.identity, stage.reference_cache, self.progress)) as scorer:
             self.reference = scorer.scores(self.train_set, epoch, "reference")
             self.validation_reference = scorer.scores(
                 self.validation_set, self._validation_batches(), "reference, held out"
@@ -95,6 +96,7 @@ class _StageRun:
         saved_at = time.monotonic()
         for step, rows in enumerate(islice(self._batches(), done, stage.steps), start=done + 1):
             row = {"step": stage.steps_before + step, "stage": stage.name, **self._step(step, rows)}
+            row |= self.first_step_notes if step == done + 1 else {}
             if stage.name == "dpo" and len(self.validation_set):
                 is_due = step % validate_every == 0 and stage.steps - step >= validate_every // 2
                 if is_due or step == stage.steps:
@@ -119,10 +121,7 @@ class _StageRun:
         started = time.perf_counter()
         pairs, second_won = self.train_set.pairs(rows), self.train_set.second_won[rows]
         if self.stage.objective == "sft-chosen":
-            pairs = [
-                TokenPair(p.prompt, (p.responses[int(won)],))
-                for p, won in zip(pairs, second_won, strict=True)
-            ]
+            pairs = [TokenPair(p.prompt, (p.responses[int(won)],)) for p, won in zip(pairs, second_won, strict=True)]
         total = torch.zeros((), device=self.device)
         for indexes, log_probs in self.model.rows(pairs):
             loss = self._losses(log_probs, rows[indexes], [pairs[index] for index in indexes]).sum()
@@ -131,7 +130,7 @@ class _StageRun:
             total += loss.detach()
         dist.all_reduce(total)
         norm = torch.nn.utils.clip_grad_norm_(self.model.trainable.values(), MAX_GRADIENT_NORM)
-        gradient_norm = float(norm.full_tensor())  # type: ignore[attr-defined]
+        gradient_norm = float(whole(norm))
         if not math.isfinite(gradient_norm):
             raise PrivRayError(f"training diverged at {self.stage.name} step {step}; lower --learning-rate")
         learning_rate = self.optimizer.param_groups[0]["lr"] = learning_rate_at(step, self.stage)
@@ -142,6 +141,7 @@ class _StageRun:
             "gradient_norm": gradient_norm,
             "learning_rate": learning_rate,
             "pairs_per_second": len(rows) / (time.perf_counter() - started),
+            "peak_memory_bytes": metrics.peak_memory(self.device.type == "cuda"),
         }
 
     def _losses(self, log_probs: Tensor, rows: NDArray[np.int64], pairs: list[TokenPair]) -> Tensor:
@@ -157,9 +157,7 @@ class _StageRun:
         return loss(h, self.plan.flip_probability)
 
     def _margins(self, log_probs: Tensor, reference: Tensor, second_won: NDArray[np.bool_]) -> Tensor:
-        return objectives.margins(
-            log_probs, reference, torch.tensor(second_won, device=self.device), self.plan.beta
-        )
+        return objectives.margins(log_probs, reference, torch.tensor(second_won, device=self.device), self.plan.beta)
 
     def _validate(self) -> dict[str, Any]:
         held_out = self.validation_set

@@ -1,6 +1,8 @@
 """`metrics.jsonl`: one object for each step."""
 
 import json
+import resource
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,18 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 def rewind(path: Path, step: int) -> None:
     """Forget the steps after a checkpoint, which are about to be taken again."""
-    write_atomically(
-        path, "".join(json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step)
-    )
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step))
 
 
 def append(path: Path, row: dict[str, Any]) -> None:
     with path.open("a") as file:
         file.write(json.dumps(row) + "\n")
+
+
+def peak_memory(on_gpu: bool) -> int:
+    """The most that this worker has held, in bytes: on its GPU, or else in RAM."""
+    if on_gpu:
+        import torch
+
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -61,9 +61,7 @@ def tokenize(
     if truncated:
         say(f"{truncated:,} of {total:,} pairs were cut to --max-length {max_length}.")
     if with_control_text:
-        warn(
-            f"{with_control_text:,} pairs spell out one of the model's control tokens; it is read as plain text."
-        )
+        warn(f"{with_control_text:,} pairs spell out one of the model's control tokens; it is read as plain text.")
     return {name: tuple(job.target for job in listed) for name, listed in jobs.items()}
 
 

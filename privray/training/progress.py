@@ -50,9 +50,7 @@ def _follow(path: Path, finished: threading.Event) -> None:
                     bar.close()
                 # A log file gets an update now and then, not a flood.
                 interval = 0.2 if sys.stderr.isatty() else 15
-                bar = tqdm(
-                    desc=phase, total=total, initial=done, mininterval=interval, miniters=0, smoothing=0.05
-                )
+                bar = tqdm(desc=phase, total=total, initial=done, mininterval=interval, miniters=0, smoothing=0.05)
             bar.set_postfix_str(note, refresh=False)
             bar.update(done - bar.n)
     if bar is not None:

@@ -29,9 +29,7 @@ class Reference:
         self._db = None
         if model.rank == 0:
             self._db = sqlite3.connect(cache, timeout=600)
-            self._db.execute(
-                "CREATE TABLE IF NOT EXISTS scores (key BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID"
-            )
+            self._db.execute("CREATE TABLE IF NOT EXISTS scores (key BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID")
 
     def close(self) -> None:
         if self._db:
@@ -52,9 +50,7 @@ class Reference:
         known = np.full((len(pairs), 2), np.nan, np.float32)
         keys = [self._key(pair) for pair in pairs] if self._db else []
         for index, key in enumerate(keys):
-            if self._db and (
-                hit := self._db.execute("SELECT value FROM scores WHERE key = ?", (key,)).fetchone()
-            ):
+            if self._db and (hit := self._db.execute("SELECT value FROM scores WHERE key = ?", (key,)).fetchone()):
                 known[index] = np.frombuffer(hit[0], np.float32)
         scores = torch.from_numpy(known).to(self._model.device)
         dist.broadcast(scores, src=0)
@@ -70,6 +66,4 @@ class Reference:
     def _key(self, pair: TokenPair) -> bytes:
         parts = (pair.prompt, *pair.responses)
         lengths = str([len(part) for part in parts]).encode()
-        return hashlib.sha256(b"".join([self._salt, lengths, *(part.tobytes() for part in parts)])).digest()[
-            :16
-        ]
+        return hashlib.sha256(b"".join([self._salt, lengths, *(part.tobytes() for part in parts)])).digest()[:16]

@@ -1,4 +1,4 @@
-"""Spread a model over the workers with FSDP2, and run pairs through it. One worker runs the same code."""
+"""Spread a model over the workers with FSDP2, and run pairs through it."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -8,10 +8,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from privray.models.packing import FILLER, TokenPair, share
 from privray.models.scorer import Scorer
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gather a tensor that may be sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 class ShardedModel:
@@ -32,7 +38,11 @@ class ShardedModel:
                     parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
             if recompute and module is not scorer:
                 module.forward = partial(checkpoint, module.forward, use_reentrant=False)
-            fully_shard(module, mesh=mesh, mp_policy=policy)
+            # Alone and in float32, FSDP has nothing to shard or cast, and its copies cost a tenth of a step.
+            if self.workers > 1 or dtype != torch.float32:
+                fully_shard(module, mesh=mesh, mp_policy=policy)
+        if not isinstance(scorer, FSDPModule):
+            scorer.to(device)
         self.trainable = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
 
     def rows(self, pairs: Sequence[TokenPair]) -> Iterator[tuple[list[int], Tensor]]:
@@ -49,7 +59,7 @@ class ShardedModel:
             if indexes:
                 scores[indexes] = log_probs
         # With no backward pass to do it, the root would keep gathered weights that then go stale.
-        assert isinstance(self.scorer, FSDPModule)
-        self.scorer.reshard()
+        if isinstance(self.scorer, FSDPModule):
+            self.scorer.reshard()
         dist.all_reduce(scores)
         return scores

@@ -58,11 +58,7 @@ def run(options: AlignOptions, coins: Coins | None = None) -> dict[str, Any]:
             if options.method == "dpo":
                 _stage_true_votes(PrivateData.open(options.data, options).read(temporary), state, temporary)
         else:
-            if (
-                (out / CONFIG).exists()
-                and read_spec(out / CONFIG)[0] == "align"
-                and not (out / "model").exists()
-            ):
+            if (out / CONFIG).exists() and read_spec(out / CONFIG)[0] == "align" and not (out / "model").exists():
                 raise InputError(f"--out {out} holds an unfinished run; add --resume, or name a new folder")
             require_free(out)
             options, model, workers = _begin(options, out, state, temporary, coins)
@@ -86,14 +82,10 @@ def _begin(
     source = open_input(options)
     if isinstance(source, Release):
         if options.method == "dpo":
-            raise InputError(
-                f"{source.folder} has no true votes for --method dpo; plain DPO on it is --method rr"
-            )
+            raise InputError(f"{source.folder} has no true votes for --method dpo; plain DPO on it is --method rr")
     else:
         payer = Payer(Ledger(options.ledger), options.account, out, state)
-        payer.precheck(
-            Guarantee(Unit.NONE) if options.method == "dpo" else release.vote_plan(options).guarantee
-        )
+        payer.precheck(Guarantee(Unit.NONE) if options.method == "dpo" else release.vote_plan(options).guarantee)
     base = find_model(options.model, options.revision)
     _require_sound_lineage(base)
     if isinstance(source, Release):
@@ -152,9 +144,7 @@ def _publish_unprotected(data: PrivateData, pairs: PrivatePairs, options: AlignO
             charged=Cost.of(cost),
             parameters={"pairs": len(pairs)},
             protected="Nothing. This run is not private.",
-            not_protected=[
-                "The votes, the prompts and the responses: the model and its metrics may reveal any."
-            ],
+            not_protected=["The votes, the prompts and the responses: the model and its metrics may reveal any."],
         ).seal(stage)
 
 

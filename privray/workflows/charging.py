@@ -107,8 +107,6 @@ class Payer:
         totals = " and ".join(
             "a run with no privacy" if total.unit == Unit.NONE else str(total) for total in account.totals()
         )
-        standing = (
-            f"{account.spent()} of its cap of {account.cap}" if account.cap else f"{totals}, with no cap"
-        )
+        standing = f"{account.spent()} of its cap of {account.cap}" if account.cap else f"{totals}, with no cap"
         verb = "Recorded a run with" if charge.cost.unit == Unit.NONE else "Charged"
         say(f"{verb} {charge.cost}. Account {account.name!r} now stands at {standing}.")

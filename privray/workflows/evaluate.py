@@ -36,9 +36,7 @@ def evaluate(run: Any, **options: Any) -> dict[str, Any]:
         pairs = data.read(temporary, drop_ties=True)
         write_pairs(pairs, pairs.snapshot.index["vote"] == Vote.SECOND, temporary / PAIRS, None)
         policy = find_model(str(folder / "model"))
-        base = (
-            (str(folder / "reference"), None) if settings["sft"] else tuple(dict(receipt.base_model).values())
-        )
+        base = (str(folder / "reference"), None) if settings["sft"] else tuple(dict(receipt.base_model).values())
         reference = find_model(*base)
 
         # Importing torch takes seconds, so it waits until the quick checks have passed.

@@ -94,9 +94,7 @@ def open_input(options: SpendingOptions) -> PrivateData | Release:
     if unusable := options.given(*ReadingOptions.model_fields):
         raise InputError(f"{flag(unusable[0])} is for private data, but {release.folder} is a release")
     if options.account not in (None, release.receipt.account):
-        raise InputError(
-            f"{release.folder} was charged to account {release.receipt.account!r} and stays there"
-        )
+        raise InputError(f"{release.folder} was charged to account {release.receipt.account!r} and stays there")
     if options.epsilon and options.epsilon > release.plan.epsilon:
         raise InputError(
             f"{release.folder} was released at ε = {release.plan.epsilon:g}; a larger ε is a new release "

@@ -115,9 +115,7 @@ class AlignOptions(SpendingOptions):
     workers: Count | None = Field(None, description="FSDP workers (default: one for each GPU, or else 1)")
     epochs: Count | None = Field(None, description="passes over the data, all for one ε (default: 1)")
     max_steps: Count | None = Field(None, description="steps in each stage; with --epochs, the fewer wins")
-    batch_size: Count | None = Field(
-        None, description="pairs a step, over all workers (default: by data size)"
-    )
+    batch_size: Count | None = Field(None, description="pairs a step, over all workers (default: by data size)")
     learning_rate: Positive | None = Field(None, description="the peak rate (default: by model width)")
     beta: Positive = Field(0.1, description="DPO's β")
     max_length: Annotated[int, Field(ge=8)] | None = Field(
@@ -132,9 +130,7 @@ class AlignOptions(SpendingOptions):
     activation_checkpointing: bool | None = Field(
         None, description="recompute activations to save memory (default: if they would not fit a GPU)"
     )
-    checkpoint_every: Count | None = Field(
-        None, description="steps between checkpoints (default: 10 minutes)"
-    )
+    checkpoint_every: Count | None = Field(None, description="steps between checkpoints (default: 10 minutes)")
     resume: bool = Field(False, description="go on with the run in --out, at no new cost")
 
     @model_validator(mode="after")
@@ -166,9 +162,7 @@ class AccountOptions(LedgerOptions):
 
 
 class NewAccountOptions(AccountOptions):
-    unit: Literal["vote", "record", "annotator-votes", "annotator-records"] = Field(
-        description="what it protects"
-    )
+    unit: Literal["vote", "record", "annotator-votes", "annotator-records"] = Field(description="what it protects")
     epsilon: Annotated[float, Field(gt=0, le=1e6)] = Field(description="the cap on the sum of ε")
     delta: Annotated[float, Field(ge=0, lt=1)] | None = Field(
         None, description="the cap on the sum of δ (default: 0 for votes, 0.0001 for records)"

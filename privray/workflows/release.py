@@ -94,9 +94,7 @@ def publish_again(source: Release, options: SpendingOptions, out: Path, coins: C
         if options.epsilon in (None, source.plan.epsilon):
             shutil.copytree(source.pairs, stage / PAIRS, copy_function=shutil.copyfile)
         else:
-            plan = derive_votes(
-                source.pairs, source.plan, vote_plan(options).epsilon, coins or Coins(), stage / PAIRS
-            )
+            plan = derive_votes(source.pairs, source.plan, vote_plan(options).epsilon, coins or Coins(), stage / PAIRS)
             receipt = Receipt(
                 **_claims(plan, receipt.parameters),
                 account=receipt.account,

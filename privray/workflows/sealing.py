@@ -31,9 +31,7 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
     begun = read_receipt(out)
     is_release = begun.mechanism != options.method
     inherited = [
-        read_receipt(s.folder).as_parent()
-        for s in dict.fromkeys([base, base.weights])
-        if has_receipt(s.folder)
+        read_receipt(s.folder).as_parent() for s in dict.fromkeys([base, base.weights]) if has_receipt(s.folder)
     ]
     limits = list(begun.not_protected)
     if any(entry.unit == Unit.NONE for parent in inherited for entry in parent.lineage()):
@@ -42,9 +40,7 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
         limits.append("This ε covers this run alone. The totals add what the base model's own training cost.")
     training = options.model_dump(include=_SETTINGS) | {"steps": [stage.steps for stage in plan.stages]}
     receipt = Receipt(
-        **begun.model_dump(
-            include={"unit", "epsilon", "delta", "account", "charge_id", "charged", "protected"}
-        ),
+        **begun.model_dump(include={"unit", "epsilon", "delta", "account", "charge_id", "charged", "protected"}),
         mechanism=options.method,
         parameters=begun.parameters | {"training": training},
         base_model=ModelName(name=base.name, revision=base.revision),
@@ -54,9 +50,7 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
     metrics = read_metrics(plan.metrics_file)
     for stage in plan.stages:
         # A model's folder often travels alone, so it carries the receipt too.
-        write_model_card(
-            stage.output, receipt, metrics if stage is plan.stages[-1] else [], base.weights.name
-        )
+        write_model_card(stage.output, receipt, metrics if stage is plan.stages[-1] else [], base.weights.name)
         receipt.seal(stage.output)
     write_run_pages(out, receipt, metrics)
     receipt.seal(out)
@@ -64,9 +58,7 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
 
 def run_summary(out: Path) -> dict[str, Any]:
     last = read_metrics(out / "metrics.jsonl")[-1]
-    validation = {
-        name.removeprefix("validation_"): last[name] for name in last if name.startswith("validation_")
-    }
+    validation = {name.removeprefix("validation_"): last[name] for name in last if name.startswith("validation_")}
     return {
         **summary(out, read_receipt(out)),
         "model": str(out / "model"),

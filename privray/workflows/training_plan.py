@@ -31,9 +31,7 @@ class CheckedModel:
     encoder: PairEncoder
 
     @staticmethod
-    def check(
-        source: ModelSource, options: AlignOptions, role_orders: Iterable[Sequence[str]]
-    ) -> "CheckedModel":
+    def check(source: ModelSource, options: AlignOptions, role_orders: Iterable[Sequence[str]]) -> "CheckedModel":
         config = load_config(source).get_text_config()
         limit = getattr(config, "max_position_embeddings", None) or 1 << 30
         if options.max_length and options.max_length > limit:
@@ -47,9 +45,7 @@ class CheckedModel:
         if source.base is not None:
             rank = model.active_peft_config.r
             if not (options.lora or options.lora_rank) or options.lora_rank not in (None, rank):
-                raise InputError(
-                    f"{source.name} is a LoRA adapter of rank {rank}; train it further with --lora"
-                )
+                raise InputError(f"{source.name} is a LoRA adapter of rank {rank}; train it further with --lora")
         return CheckedModel(source, config, encoder)
 
 
@@ -106,9 +102,7 @@ def make_plan(
     used = np.random.default_rng(options.seed).permutation(cut)[: steps * options.batch_size]
     sets = {"train": used, "validation": np.arange(cut, total)}
     tokens = tokenize(pairs, sets, model.source, options.max_length, scratch)
-    say(
-        f"Training on {len(used):,} pairs for {steps:,} steps of {options.batch_size}; {total - cut:,} are held out."
-    )
+    say(f"Training on {len(used):,} pairs for {steps:,} steps of {options.batch_size}; {total - cut:,} are held out.")
 
     obstacle = why_not_packed(model.config, options.max_length)
     if obstacle:
@@ -129,16 +123,12 @@ def make_plan(
         packed=obstacle is None,
         precision=options.precision,
         row_tokens=row_tokens,
-        activation_checkpointing=_is_tight(model.config, row_tokens, workers)
-        if recompute is None
-        else recompute,
+        activation_checkpointing=_is_tight(model.config, row_tokens, workers) if recompute is None else recompute,
         checkpoint_every=options.checkpoint_every,
     )
 
 
-def _stages(
-    options: AlignOptions, start: ModelSource, steps: int, out: Path, state: Path
-) -> tuple[Stage, ...]:
+def _stages(options: AlignOptions, start: ModelSource, steps: int, out: Path, state: Path) -> tuple[Stage, ...]:
     assert options.learning_rate
     objective: Objective = options.loss or "dpo"
     own_cache = state / "reference.sqlite"

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+TORCH_VERSION := 2.13.0
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test test-slow test-gpu lint
+
+install: $(INSTALLED)
+
+# On Linux the default torch brings gigabytes of CUDA, so a machine with no GPU gets the CPU build first.
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(BIN)/pip install -q 'torch==$(TORCH_VERSION)+cpu' 2>/dev/null || \
+		$(BIN)/pip install -q 'torch==$(TORCH_VERSION)' --index-url $(TORCH_CPU_INDEX); \
+	fi
+	$(BIN)/pip install -q 'torch==$(TORCH_VERSION)' -e '.[dev]'
+	touch $@
+
+# The demo keeps a ledger of its own, so that it leaves nothing in yours.
+demo: export PRIVRAY_HOME = $(CURDIR)/runs/demo-home
+demo: export PRIVRAY_LEDGER =
+demo: $(INSTALLED)
+	rm -rf runs/demo runs/demo-home
+	$(BIN)/privray submit jobs/demo.yaml
+	$(BIN)/privray evaluate runs/demo --data examples/help_desk_held_out.jsonl
+	$(BIN)/privray verify runs/demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu tests/gpu
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Run one node of a Ray cluster for PrivRay, in the foreground, with authentication on and telemetry off.
+#   RAY_AUTH_TOKEN=... cluster/start-node.sh THIS_NODES_IP                  # the head
+#   RAY_AUTH_TOKEN=... cluster/start-node.sh THIS_NODES_IP HEAD_IP:6379     # any other node
+set -euo pipefail
+ip=${1:?give the IP address of this node}
+: "${RAY_AUTH_TOKEN:?set RAY_AUTH_TOKEN to one secret on all nodes}"
+export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled:
+export HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1
+
+# Ray's logs and spilled objects are for this user alone.
+umask 077
+# Ray asks the clouds' metadata addresses who hosts it, unless this file exists.
+[ -e ~/ray_bootstrap_config.yaml ] || echo '{}' > ~/ray_bootstrap_config.yaml
+
+if [ $# -gt 1 ]; then
+  exec ray start --block --node-ip-address="$ip" --address="$2"
+fi
+exec ray start --block --node-ip-address="$ip" --head --port=6379 --include-dashboard=false

@@ -1,0 +1,55 @@
+import os
+
+import pytest
+
+from privray.runtime.cluster import silence_telemetry
+
+silence_telemetry()
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("RAY_ADDRESS", None)
+
+try:
+    from hypothesis import HealthCheck, settings
+except ModuleNotFoundError:  # The GPU tests run with torch and transformers alone.
+    pass
+else:
+    settings.register_profile(
+        "quick", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIVRAY_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("PRIVRAY_LEDGER", raising=False)
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a random two-layer Llama with tied embeddings and a chat template."""
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture
+def process_group():
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def without_ray(monkeypatch, process_group):
+    """Runs the real loop in this process. Starting a Ray worker takes longer than these runs do."""
+    import torch
+
+    from privray.training.launch import Workers
+    from privray.training.loop import train
+
+    monkeypatch.setattr("privray.workflows.align.find_workers", lambda _: Workers(1, 1))
+    monkeypatch.setattr("privray.workflows.align.launch", lambda plan, *_: train(plan, torch.device("cpu")))

@@ -1,0 +1,87 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from privray.data.pairs import Skip, Vote
+from privray.data.reader import Reader
+from privray.data.sources import find_files
+from privray.privacy.coins import Coins
+from privray.workflows import align, release
+from privray.workflows.options import AlignOptions, ReleaseOptions
+
+ROOT = Path(__file__).parents[1]
+SAMPLE, HELD_OUT = ROOT / "examples/help_desk.jsonl", ROOT / "examples/help_desk_held_out.jsonl"
+_DATA = Path(os.environ.get("PRIVRAY_TEST_DATA") or ROOT.parent / "shared" / "data")
+
+
+def real_data(pattern):
+    files = sorted(_DATA.glob(pattern))
+    if not files:
+        pytest.skip(f"the public test data is not at {_DATA}; set PRIVRAY_TEST_DATA")
+    return files
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
+
+
+def numbered(count):
+    """Pairs whose true winner starts with "good"."""
+    return [{"prompt": f"question {n}", "chosen": f"good {n}", "rejected": f"bad {n}"} for n in range(count)]
+
+
+def swapped(row):
+    return row | {"chosen": row["rejected"], "rejected": row["chosen"]}
+
+
+def chat(*turns):
+    """Messages that alternate from the user."""
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
+
+
+def outcomes(path, **options):
+    """Each row as (prompt, winner, loser), as (prompt, "tie", {both}), or as the reason it was skipped."""
+    files = find_files([str(path)])
+    reader, found = Reader.detect(files, **options), []
+    for entry in (entry for file in files for entry in reader.read(file)):
+        if isinstance(entry.outcome, Skip):
+            found.append(entry.outcome.reason)
+            continue
+        (prompt, first, second, _), vote = entry.outcome
+        sides = {
+            Vote.FIRST: (first, second),
+            Vote.SECOND: (second, first),
+            Vote.TIE: ("tie", {first, second}),
+        }
+        found.append((prompt, *sides[vote]))
+    return found
+
+
+def released(folder):
+    return [row for part in sorted(folder.glob("pairs/*.parquet")) for row in pq.read_table(part).to_pylist()]
+
+
+def release_with(key, data, out, **options):
+    return release.run(ReleaseOptions.parse(data=data, out=out, **options), Coins(key))
+
+
+def align_with(key, data, out, **options):
+    return align.run(AlignOptions.parse(data=data, out=out, **options), Coins(key))
+
+
+def command(*words):
+    return [sys.executable, "-m", "privray", *map(str, words)]
+
+
+def run_command(*words):
+    return subprocess.run(command(*words), capture_output=True, text=True, timeout=900)

@@ -1,0 +1,78 @@
+"""The real thing: Ray Train workers, and the command in a process of its own."""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+import privray
+from privray.runtime.cluster import connect
+from tests import tiny
+from tests.helpers import HELD_OUT, command, read_jsonl, run_command, write_jsonl
+
+
+def weights(run):
+    return load_file(run / "model/model.safetensors")
+
+
+def test_two_fsdp_workers_reach_the_weights_that_one_does_on_an_odd_row_count(tiny_model, tmp_path):
+    privray.release(write_jsonl(tmp_path / "a.jsonl", read_jsonl(HELD_OUT)[:28]), epsilon=1, out=tmp_path / "votes")
+    # 25 rows to train on leave a last batch of one, and so a worker with none.
+    options = {
+        "model": tiny_model,
+        "sft": True,
+        "batch_size": 8,
+        "validation_pairs": 3,
+        "learning_rate": 1e-3,
+    }
+    one, two = (privray.align(tmp_path / "votes", workers=n, out=tmp_path / str(n), **options) for n in (1, 2))
+    start = load_file(tiny_model / "model.safetensors")
+    moved = [{name: tensor - start[name] for name, tensor in weights(tmp_path / n).items()} for n in "12"]
+    tiny.assert_same(*moved, tolerance=0.01)
+    assert two["validation"]["reward_margin"] == pytest.approx(one["validation"]["reward_margin"], abs=1e-3)
+
+
+def test_a_killed_command_resumes_to_the_same_weights_and_is_charged_once(tiny_model, tmp_path):
+    out = tmp_path / "killed"
+    flags = ["--model", tiny_model, "--epochs", 6, "--batch-size", 4, "--checkpoint-every", 5, "--workers", 2]
+    words = ["align", HELD_OUT, "--epsilon", 1, "--out", out, "--json", *flags]
+    with subprocess.Popen(command(*words)) as process:
+        while process.poll() is None and not list(out.glob("checkpoints/dpo-*")):
+            time.sleep(0.02)
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        for member in family:
+            member.kill()
+    assert not (out / "model").exists()
+
+    done = run_command(*words, "--resume")
+    assert done.returncode == 0, done.stderr
+    assert "dpo: 100%" in done.stderr
+    result = json.loads(done.stdout)
+    assert [row["step"] for row in read_jsonl(out / "metrics.jsonl")] == list(range(1, result["steps"] + 1))
+    account = privray.budget.show(result["account"])
+    assert (account["spent_epsilon"], len(account["charges"])) == (1, 1)
+    assert privray.verify(out)["ok"]
+    privray.align(out, model=tiny_model, epochs=6, batch_size=4, workers=2, out=tmp_path / "whole")
+    tiny.assert_same(weights(out), weights(tmp_path / "whole"), tolerance=0)
+
+
+def test_a_workers_failure_comes_back_as_one_line(tiny_model, tmp_path):
+    with pytest.raises(privray.PrivRayError, match=r"diverged.*--resume"):
+        privray.align(HELD_OUT, model=tiny_model, epsilon=1, learning_rate=1e30, out=tmp_path / "run")
+
+
+def test_the_embedded_ray_is_private_and_silent():
+    connect()
+    import ray
+
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
+    environment = raylet.environ()
+    assert (environment["RAY_USAGE_STATS_ENABLED"], environment["RAY_AUTH_MODE"]) == ("0", "token")
+    assert Path(environment["HOME"], "ray_bootstrap_config.yaml").exists()
+    assert Path(environment["HOME"]).stat().st_mode & 0o777 == 0o700
+    assert Path(environment["HOME"]) != Path.home()
