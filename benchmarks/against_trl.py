@@ -12,11 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import common
-from privray.data.pairs import Skip, Vote
-from privray.data.reader import Reader
-from privray.data.sources import find_files
+from benchmarks.flops import forward_flops, layer_weights, matmul_rate
 from privray.models.loading import load_model
-from privray.models.scorer import Scorer
 from privray.models.source import find_model
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.training.launch import CPU_ALLOCATOR
@@ -41,18 +38,13 @@ PEERS = {
 
 def sample(pattern: str, count: int, encoder: PairEncoder) -> tuple[list[dict[str, Any]], list[Any]]:
     """Random pairs that need no truncation, which the two trainers do differently."""
-    files = find_files(common.preference_files(pattern))
-    reader = Reader.detect(files)
-    outcomes = [e.outcome for file in files for e in reader.read(file) if not isinstance(e.outcome, Skip)]
+    outcomes = common.real_pairs(pattern)
     random.Random(0).shuffle(outcomes)
     rows, tokens = [], []
     for comparison, vote in outcomes:
         cut_before, pair = encoder.truncated, encoder.encode(comparison)
         if encoder.truncated == cut_before:
-            sides = (comparison.first, comparison.second)[:: -1 if vote == Vote.SECOND else 1]
-            chosen, rejected = ([{"role": "assistant", "content": side.strip()}] for side in sides)
-            prompt = [{"role": role, "content": content.strip()} for role, content in comparison.prompt]
-            rows.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
+            rows.append(common.as_row(comparison, vote))
             tokens.append(pair)
         if len(rows) == count:
             break
@@ -67,9 +59,7 @@ def run_one(name: str, data: Path, model: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--model", model, "--batch-size", 8, "--validation-pairs", 0, "--workers", 1, *OURS[name]]
         common.privray(Path(folder), "align", data, "--out", Path(folder, "run"), *flags)
-        steps = common.read_jsonl(Path(folder, "run", "metrics.jsonl"))
-    seconds = steps[0]["reference_seconds"] + sum(8 / step["pairs_per_second"] for step in steps)
-    return {"seconds": seconds, "peak_memory_bytes": steps[-1]["peak_memory_bytes"]}
+        return common.trainer_figures(Path(folder, "run"), 8)
 
 
 def main() -> None:
@@ -82,7 +72,6 @@ def main() -> None:
     options = parser.parse_args()
     source = find_model(options.model)
     model = load_model(source)
-    layer_weights = sum(p.numel() for block in Scorer(model, packed=False).blocks() for p in block.parameters())
     table, raw = [], {}
     for dataset in options.datasets:
         rows, tokens = sample(DATASETS[dataset], 8 * options.batches, PairEncoder(load_tokenizer(source), 1024))
@@ -91,10 +80,11 @@ def main() -> None:
             data = common.write_jsonl(Path(folder, "pairs.jsonl"), rows)
             for _ in range(options.rounds):
                 for name in options.trainers:
-                    runs[name].append(run_one(name, data, options.model) | {"matmul_rate": common.matmul_rate()})
+                    before, run = matmul_rate(), run_one(name, data, options.model)
+                    runs[name].append(run | {"matmul_rate": (before + matmul_rate()) / 2})
                     print(dataset, name, runs[name][-1], file=sys.stderr, flush=True)
         # One forward pass for the reference, and three's worth for the step.
-        flops = 4 * common.forward_flops(model.config, layer_weights, tokens)
+        flops = 4 * forward_flops(model.config, layer_weights(model), tokens)
         raw[dataset] = {"pairs": len(rows), "model_flops": flops, "runs": runs}
         table += [_row(dataset, name, raw[dataset], runs[options.trainers[0]]) for name in runs]
     common.report(table, raw, options.json)

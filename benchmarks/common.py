@@ -6,9 +6,17 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
+
+from privray.data.pairs import Comparison, Skip, Vote
+from privray.data.reader import Reader
+from privray.data.sources import find_files
 
 DATA = Path(os.environ.get("PRIVRAY_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +40,7 @@ def command(*words: Any) -> list[str]:
 
 
 def environment(home: Path) -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name != "PRIVRAY_LEDGER"} | {"PRIVRAY_HOME": str(home)}
+    return dict(os.environ, PRIVRAY_HOME=str(home), PRIVRAY_LEDGER="")
 
 
 def run_json(words: list[str], env: dict[str, str] | None = None) -> dict[str, Any]:
@@ -56,29 +64,41 @@ def read_jsonl(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
 
 
-def matmul_rate(device: str = "cpu", dtype: Any = None) -> float:
-    """FLOPs a second of a large square product: the median of ten, as a long run would see it."""
-    import torch
-
-    size = 8192 if device == "cuda" else 2048
-    a, b = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(2))
-    out, seconds = torch.empty_like(a), []
-    for _ in range(11):
-        started = time.perf_counter()
-        float(torch.mm(a, b, out=out)[0, 0])
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / statistics.median(seconds[1:])
+def real_pairs(pattern: str) -> list[tuple[Comparison, Vote]]:
+    files = find_files(preference_files(pattern))
+    reader = Reader.detect(files)
+    return [entry.outcome for file in files for entry in reader.read(file) if not isinstance(entry.outcome, Skip)]
 
 
-def forward_flops(config: Any, layer_weights: int, pairs: list[Any]) -> float:
-    """Model FLOPs of one forward pass with each prompt run once, and logits for response tokens only."""
-    total = 0.0
-    for pair in pairs:
-        prompt, responses = len(pair.prompt), [len(response) for response in pair.responses]
-        seen = prompt**2 / 2 + sum(length * (prompt + length / 2) for length in responses)
-        total += 2 * pair.size * layer_weights + 2 * sum(responses) * config.vocab_size * config.hidden_size
-        total += 4 * seen * config.hidden_size * config.num_hidden_layers
-    return total
+def as_row(comparison: Comparison, vote: Vote) -> dict[str, Any]:
+    """In TRL's conversational shape, trimmed as PrivRay trims, so that both trainers get the same tokens."""
+    sides = (comparison.first, comparison.second)[:: -1 if vote == Vote.SECOND else 1]
+    chosen, rejected = ([{"role": "assistant", "content": side.strip()}] for side in sides)
+    prompt = [{"role": role, "content": content.strip()} for role, content in comparison.prompt]
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+
+
+def measure(home: Path, *words: Any) -> dict[str, float]:
+    """A command's seconds, and the peak of all its processes' memory, with shared pages counted once."""
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(command(*words), env=environment(home), stdout=log, stderr=log)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)]))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(min(1, 0.05 + (time.perf_counter() - started) / 20))
+        if process.returncode:
+            log.seek(0)
+            sys.exit(log.read()[-3000:])
+    return {"seconds": time.perf_counter() - started, "peak_memory_bytes": peak}
+
+
+def trainer_figures(run: Path, batch_size: int) -> dict[str, float]:
+    """The seconds of a run's reference pass and steps, and its worker's peak memory."""
+    steps = read_jsonl(run / "metrics.jsonl")
+    seconds = steps[0]["reference_seconds"] + sum(batch_size / step["pairs_per_second"] for step in steps)
+    return {"seconds": seconds, "peak_memory_bytes": steps[-1]["peak_memory_bytes"]}
 
 
 def spread(values: list[float], digits: int = 2) -> str:

@@ -8,12 +8,13 @@ ip=${1:?give the IP address of this node}
 export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled:
 export HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1
 
-# Ray's logs and spilled objects are for this user alone.
-umask 077
+# Ray opens its own folder, with its logs and spilled objects, to all users; so it goes inside a closed one.
+private=/tmp/privray-$(id -u)
+install -d -m 700 "$private"
 # Ray asks the clouds' metadata addresses who hosts it, unless this file exists.
 [ -e ~/ray_bootstrap_config.yaml ] || echo '{}' > ~/ray_bootstrap_config.yaml
 
 if [ $# -gt 1 ]; then
   exec ray start --block --node-ip-address="$ip" --address="$2"
 fi
-exec ray start --block --node-ip-address="$ip" --head --port=6379 --include-dashboard=false
+exec ray start --block --node-ip-address="$ip" --head --port=6379 --include-dashboard=false --temp-dir="$private/ray"

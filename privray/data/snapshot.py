@@ -108,12 +108,13 @@ def _join(parts: list[Snapshot]) -> Snapshot:
 
 def _scan(reader: Reader, folder: Path | None, numbered: tuple[int, Shard]) -> Snapshot:
     number, shard = numbered
-    notes, parts, buffer = Snapshot(), [], _Buffer()
+    notes, buffer = Snapshot(), _Buffer()
+    parts: list[Snapshot] = []
     for entry in reader.read(shard):
         skip = entry.outcome if isinstance(entry.outcome, Skip) else None
-        if skip is None:
+        if not isinstance(entry.outcome, Skip):
             try:
-                if buffer.add(entry, *entry.outcome) > MAX_ROW_BYTES:  # type: ignore[arg-type]
+                if buffer.add(entry, *entry.outcome) > MAX_ROW_BYTES:
                     raise bad_row(shard, entry.place, TOO_LARGE)
             except UnicodeEncodeError:
                 skip = BROKEN_UNICODE

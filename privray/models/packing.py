@@ -31,9 +31,10 @@ FILLER = TokenPair(np.zeros(1, np.int32), (np.zeros(1, np.int32), np.zeros(1, np
 class PackedRow:
     """Pairs end to end, each as prompt, first response, second response. Responses restart positions.
 
-    The first `shared` tokens of every prompt are the same (a system message, say), and only the first
-    pair has them. `spans` has, for each pair, the lengths of its prompt and of each response's inputs,
-    as laid out. The hidden state at `sources[i]` predicts `targets[i]`, of response number `owners[i]`.
+    What all the prompts start with (a system message, say) is laid out once, with the first pair.
+    The hidden state at `sources[i]` predicts `targets[i]`, a token of response number `owners[i]`.
+    `sequences` cuts the row into runs, giving each one's length and how many tokens it sees, itself
+    included. `keys` lists those tokens, run after run.
     """
 
     input_ids: NDArray[np.int64]
@@ -41,32 +42,36 @@ class PackedRow:
     sources: NDArray[np.int64]
     targets: NDArray[np.int64]
     owners: NDArray[np.int64]
-    spans: list[tuple[int, ...]]
-    shared: int
+    keys: NDArray[np.int64]
+    sequences: list[tuple[int, int]]
 
 
-def pack(pairs: Sequence[TokenPair], *, share_start: bool = True) -> PackedRow:
-    shared = _shared_start([pair.prompt for pair in pairs]) if share_start else 0
-    inputs, positions, sources, owners = [], [], [], []
+def pack(pairs: Sequence[TokenPair]) -> PackedRow:
+    shared = _shared_start([pair.prompt for pair in pairs])
+    inputs, positions, sources, owners, keys, sequences = [], [], [], [], [], []
     targets: list[Tokens] = []
-    spans: list[tuple[int, ...]] = []
     end = 0
     for pair in pairs:
-        skipped, prompt = shared if spans else 0, len(pair.prompt)
+        skipped, prompt, run_start = shared if end else 0, len(pair.prompt), end
         inputs.append(pair.prompt[skipped:])
         positions.append(np.arange(skipped, prompt))
-        prompt_end = end = end + prompt - skipped
+        context = np.concatenate([np.arange(skipped), end + np.arange(prompt - skipped)])
+        end += prompt - skipped
         for response in pair.responses:
             steps = np.arange(len(response) - 1)
             inputs.append(response[:-1])
             positions.append(prompt + steps)
-            sources.append(np.concatenate([[prompt_end - 1], end + steps]))
+            sources += [context[-1:], end + steps]
             owners.append(np.full(len(response), len(targets)))
             targets.append(response)
             end += len(steps)
-        spans.append((prompt - skipped, *(len(response) - 1 for response in pair.responses)))
+            # The first response's run takes in the prompt. A later one-token response has no run.
+            if end > run_start:
+                keys += [context, sources[-1]]
+                sequences.append((end - run_start, prompt + len(steps)))
+                run_start = end
     join = partial(np.concatenate, dtype=np.int64)
-    return PackedRow(join(inputs), join(positions), join(sources), join(targets), join(owners), spans, shared)
+    return PackedRow(join(inputs), join(positions), join(sources), join(targets), join(owners), join(keys), sequences)
 
 
 def _shared_start(prompts: list[Tokens]) -> int:

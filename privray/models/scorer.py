@@ -79,7 +79,7 @@ class Scorer(nn.Module):
         hidden = self.causal_lm.base_model(
             input_ids=torch.as_tensor(row.input_ids[None], device=device),
             position_ids=torch.as_tensor(row.position_ids[None], device=device),
-            pair_layout=attention.PairLayout(row.spans, row.shared),
+            pair_layout=attention.PairLayout(torch.as_tensor(row.keys, device=device), row.sequences),
             use_cache=False,
         ).last_hidden_state[0]
         sources, targets, owners = (

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from privray.runtime.cluster import silence_telemetry
 from privray.runtime.errors import InputError, first_line
@@ -76,11 +77,20 @@ def _digest(folder: Path) -> str:
 def _download(name: str, revision: str | None) -> Path:
     silence_telemetry()
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class OnlyIfSlow(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 2})
 
     for patterns in _WEIGHTS:
         try:
             found = snapshot_download(
-                name, revision=revision, allow_patterns=_SMALL_FILES + patterns, ignore_patterns="*/*"
+                name,
+                revision=revision,
+                allow_patterns=_SMALL_FILES + patterns,
+                ignore_patterns="*/*",
+                tqdm_class=OnlyIfSlow,
             )
         except (OSError, ValueError) as error:
             raise InputError(

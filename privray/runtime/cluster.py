@@ -55,7 +55,7 @@ def connect() -> None:
             raise PrivRayError(f"no Ray cluster answers at RAY_ADDRESS={address}") from error
         return
 
-    # Logs and spilled objects go in a 0700 folder. Its path must be short, as sockets live there.
+    # Ray opens its own folder to all users, so that goes inside a 0700 one. Sockets need a short path.
     root = Path(tempfile.mkdtemp(prefix="privray-", dir="/tmp"))
     atexit.register(_stop, root)
     # Ray asks the clouds' metadata addresses who hosts it, unless this file is in its home.
@@ -67,7 +67,7 @@ def connect() -> None:
     for name in (".aws", ".cache", ".config"):
         (root / name).symlink_to(Path.home() / name)
     with _environment(inherited):
-        ray.init(address="local", include_dashboard=False, _temp_dir=str(root), **quiet)
+        ray.init(address="local", include_dashboard=False, _temp_dir=str(root / "ray"), **quiet)
 
 
 def _stop(root: Path) -> None:

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from privray.models import head
+from privray.models import attention, head
 from privray.models.packing import TokenPair, pack, share
 from privray.models.scorer import PACKED_ARCHITECTURES, Scorer, why_not_packed
 from tests import tiny
@@ -18,9 +18,11 @@ def assert_equals_naive(lm, pairs, packed):
     tiny.assert_same(tiny.gradients(lm, (found * weights).sum()), expected_gradients)
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(("lora", "longest_kept"), [(False, 999), (True, 999), (False, 0)])
 @pytest.mark.parametrize("name", tiny.PACKED)
-def test_packed_log_probs_and_gradients_equal_the_naive_ones(name, lora, monkeypatch):
+def test_packed_log_probs_and_gradients_equal_the_naive_ones(name, lora, longest_kept, monkeypatch):
+    monkeypatch.setattr(attention, "_LONGEST_KEPT", longest_kept)
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 7)
     monkeypatch.setitem(head._BLOCK, "cpu", 1)
     lm = tiny.model(name)
     assert why_not_packed(lm.config, 256) is None

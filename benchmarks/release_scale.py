@@ -1,0 +1,45 @@
+"""Time and memory of `privray release` on 1 KB pairs, Ray's processes included, and of the quick commands."""
+
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import common
+
+
+def kilobyte_pairs(count: int) -> Iterator[dict[str, str]]:
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(2, 9))) for _ in range(20_000)]
+    text = " ".join(rng.choices(words, k=3_000_000))
+    for _ in range(count):
+        starts = (rng.randrange(len(text) - 400) for _ in range(3))
+        yield {key: text[at : at + 328] for key, at in zip(("prompt", "chosen", "rejected"), starts, strict=True)}
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--pairs", type=int, nargs="+", default=[1000, 300_000, 1_000_000])
+    options = parser.parse_args()
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "privray", "--help"], check=True, capture_output=True)
+    raw = {"--help": {"seconds": time.perf_counter() - started, "peak_memory_bytes": 0}}
+    for count in options.pairs:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            data = common.write_jsonl(folder / "pairs.jsonl", kilobyte_pairs(count))
+            if count == min(options.pairs):
+                raw[f"inspect {count:,}"] = common.measure(folder, "inspect", data)
+            raw[f"release {count:,}"] = common.measure(folder, "release", data, "--epsilon", 1, "--out", folder / "out")
+    table = [
+        {"command": name, "seconds": f"{run['seconds']:.2f}", "peak GiB": f"{run['peak_memory_bytes'] / 2**30:.2f}"}
+        for name, run in raw.items()
+    ]
+    common.report(table, raw, options.json)
+
+
+if __name__ == "__main__":
+    main()
