@@ -70,9 +70,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-    config = LlamaConfig(
-        **dict(zip((*names, "vocab_size"), SIZES[options.size], strict=True)), tie_word_embeddings=True
-    )
+    sizes = dict(zip((*names, "vocab_size"), SIZES[options.size], strict=True))
+    config = LlamaConfig(**sizes, tie_word_embeddings=True)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     pairs, flops_rate = random_pairs(options.pairs, config.vocab_size), matmul_rate(device, dtype)

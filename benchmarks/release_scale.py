@@ -1,5 +1,6 @@
 """Time and memory of `privray release` on 1 KB pairs, Ray's processes included, and of the quick commands."""
 
+import os
 import random
 import subprocess
 import sys
@@ -22,7 +23,7 @@ def kilobyte_pairs(count: int) -> Iterator[dict[str, str]]:
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--pairs", type=int, nargs="+", default=[1000, 300_000, 1_000_000])
+    parser.add_argument("--pairs", type=int, nargs="+", default=[1000, 1_000_000])
     options = parser.parse_args()
     started = time.perf_counter()
     subprocess.run([sys.executable, "-m", "privray", "--help"], check=True, capture_output=True)
@@ -31,6 +32,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             data = common.write_jsonl(folder / "pairs.jsonl", kilobyte_pairs(count))
+            # Or the kernel would still be writing the input out while the command is timed.
+            os.sync()
             if count == min(options.pairs):
                 raw[f"inspect {count:,}"] = common.measure(folder, "inspect", data)
             raw[f"release {count:,}"] = common.measure(folder, "release", data, "--epsilon", 1, "--out", folder / "out")

@@ -72,7 +72,7 @@ def _write(
     if not pa.types.is_string(prompt.type):
         responses = [_as_messages(response.combine_chunks()) for response in responses]
     table = pa.table([prompt, *responses], names=["prompt", "chosen", "rejected"])
-    pq.write_table(table, path, compression="zstd", row_group_size=4096, write_statistics=False)
+    pq.write_table(table, path, compression="zstd", row_group_size=4096, write_statistics=False, use_dictionary=False)
 
 
 def _as_messages(responses: pa.Array) -> pa.Array:

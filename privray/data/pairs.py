@@ -55,7 +55,10 @@ class SkipRow(Exception):
 
 def compare(prompt: Conversation, a: str, b: str, vote: Vote, plain: bool = False) -> Outcome:
     """Order two responses by their text, and carry the vote along."""
-    if not any(role != "system" and content and not content.isspace() for role, content in prompt):
+    for role, content in prompt:
+        if role != "system" and content and not content.isspace():
+            break
+    else:
         return EMPTY_PROMPT
     if a.strip() == b.strip():
         return EQUAL_RESPONSES

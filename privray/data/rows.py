@@ -68,17 +68,18 @@ def _normal_names(names: tuple[str, ...]) -> tuple[str, ...] | None:
 
 def _json_lines(shard: Shard, file: IO[bytes]) -> Iterator[tuple[Place, Any]]:
     file.seek(shard.start)
+    readline, parse = file.readline, json.JSONDecoder().decode
     for number in islice(count(shard.first_row), shard.count):
-        line = file.readline(MAX_ROW_BYTES + 1)
+        line = readline(MAX_ROW_BYTES + 1)
         if not line:
             return
         place = ("line", number)
         if len(line) > MAX_ROW_BYTES:
             raise bad_row(shard, place, TOO_LARGE)
         try:
-            text = line.decode("utf-8-sig")
-            if text.strip():
-                yield place, json.loads(text)
+            text = line.decode().removeprefix("\ufeff")
+            if text and not text.isspace():
+                yield place, parse(text)
         except UnicodeDecodeError:
             raise bad_row(shard, place, _NOT_UTF8) from None
         except json.JSONDecodeError as error:

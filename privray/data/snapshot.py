@@ -5,6 +5,7 @@ than the data. A pair's position in the index is what its coin is keyed by.
 """
 
 import hashlib
+from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +24,7 @@ from privray.runtime.cluster import map_shards
 from privray.runtime.errors import InputError
 
 # Below this, starting Ray costs more time than it saves.
-DIRECT_BYTES = 256 << 20
+DIRECT_BYTES = 512 << 20
 BUCKETS = 256
 _RUN_BYTES = 32 << 20
 _SKIPS_LISTED = 10_000
@@ -139,26 +140,24 @@ def _exchange(asked: str, said: str) -> bytes:
 
 
 class _Buffer:
-    """The pairs of one run, until there are enough to sort and write."""
+    """The pairs of one run, until there are enough to sort and write.
+
+    It holds flat columns: a tuple kept for each pair would have the garbage collector walk them all, over and over.
+    """
 
     def __init__(self) -> None:
         self.size = 0
-        self.hashes = bytearray()
-        self.lengths: list[tuple[int, int, int]] = []
-        self.votes: list[Vote] = []
-        self.comparisons: list[Comparison] = []
-        self.row_ids: list[str | None] = []
-        self.annotators: list[str | None] = []
-        self.quoting: list[int] = []
-        self.quoted = bytearray()
+        self.hashes, self.quoted, self.votes, self.plain = (bytearray() for _ in range(4))
+        self.lengths, self.quoting, self.turn_edges = array("I"), array("q"), array("i", [0])
+        self.strings: dict[str, list[str | None]] = {name: [] for name in ("role", "content", *_TEXT.names[1:])}
         self.role_orders: set[tuple[str, ...]] = set()
 
     def add(self, entry: Entry, comparison: Comparison, vote: Vote) -> int:
-        prompt, first, second, _ = comparison
+        """Gives the pair's size in bytes. Raises UnicodeEncodeError, having added nothing, for broken text."""
+        prompt, first, second, plain = comparison
         roles, contents = zip(*prompt, strict=True)
-        lengths = (*map(len, contents), len(first), len(second))
-        # The lengths make the joined text unambiguous.
-        text = "".join((f"{roles}{lengths}", *contents, first, second)).encode()
+        # No UTF-8 text holds the byte 0xFF, so the joined parts are unambiguous.
+        text = b"\xff".join(map(str.encode, (*roles, *contents, first, second)))
         annotator = hashlib.sha256(entry.annotator.encode()).digest()[:8] if entry.annotator else bytes(8)
         if entry.row_id:
             entry.row_id.encode()
@@ -168,32 +167,39 @@ class _Buffer:
             if roles[turn] == "assistant":
                 self.quoting.append(len(self.votes))
                 self.quoted += _exchange(contents[turn - 1], contents[turn])
-        self.lengths.append((sum(lengths[:-2]), len(first), len(second)))
+        self.lengths.extend((sum(map(len, contents)), len(first), len(second)))
         self.votes.append(vote)
-        self.comparisons.append(comparison)
-        self.row_ids.append(entry.row_id)
-        self.annotators.append(entry.annotator)
+        self.plain.append(plain)
+        strings = self.strings
+        strings["role"] += roles
+        strings["content"] += contents
+        self.turn_edges.append(len(strings["role"]))
+        strings["first"].append(first)
+        strings["second"].append(second)
+        strings["row_id"].append(entry.row_id)
+        strings["annotator"].append(entry.annotator)
         self.role_orders.add(roles)
         # Python's objects outweigh a very short text.
-        self.size += len(text) + 400
+        self.size += len(text) + 200
         return len(text)
 
     def finish(self, path: Path | None) -> Snapshot:
-        prompts, firsts, seconds, plain = zip(*self.comparisons, strict=True)
         index = np.empty(len(self.votes), INDEX)
         hashes = np.frombuffer(self.hashes, _HASHES)
         for name in _HASHES.names or ():
             index[name] = hashes[name]
-        index["lengths"], index["vote"], index["plain"] = self.lengths, self.votes, plain
+        index["lengths"] = np.reshape(self.lengths, (-1, 3))
+        index["vote"], index["plain"] = np.asarray(self.votes), np.asarray(self.plain)
         order = np.lexsort((index["low"], index["high"]))
         quotes = np.empty(len(self.quoting), QUOTES)
-        quotes["position"] = np.argsort(order)[self.quoting]
+        quotes["position"] = np.argsort(order)[np.asarray(self.quoting)]
         quotes["exchange"] = np.frombuffer(self.quoted, "<u8")
         part = Snapshot(index[order], quotes, role_orders=self.role_orders)
         if path is not None:
-            columns = (prompts, firsts, seconds, self.row_ids, self.annotators)
-            arrays = [pa.array(column, type_) for column, type_ in zip(columns, _TEXT.types, strict=True)]
-            text = pa.record_batch(arrays, schema=_TEXT).take(order)
+            role, content, *rest = (pa.array(column, pa.string()) for column in self.strings.values())
+            turns = pa.StructArray.from_arrays([role, content], ["role", "content"])
+            prompts = pa.ListArray.from_arrays(np.asarray(self.turn_edges), turns, MESSAGES)
+            text = pa.record_batch([prompts, *rest], schema=_TEXT).take(order)
             edges = np.searchsorted(bucket_of(part.index), np.arange(BUCKETS + 1))
             with pa.ipc.new_file(str(path), _TEXT) as writer:
                 for bucket in range(BUCKETS):

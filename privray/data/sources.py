@@ -2,6 +2,7 @@
 
 import glob
 import gzip
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -48,7 +49,8 @@ class Shard:
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         system, path = _file_system(self.uri)
-        with system.open(path, "rb") as file:
+        # The buffer gives every file system's files a fast `readline`; pyarrow's have none.
+        with system.open(path, "rb") as raw, io.BufferedReader(getattr(raw, "stream", raw), 1 << 20) as file:
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if self.gzipped else file
 
 
@@ -96,7 +98,7 @@ def _expand(location: str) -> list[Shard]:
             raise
         raise InputError(f"{location} cannot be listed: {first_line(error)}") from None
     files = [
-        Shard(f"{scheme}://{name}" if is_uri else absolute(name), info["size"])
+        Shard(f"{scheme}://{name.removeprefix(scheme + '://')}" if is_uri else absolute(name), info["size"])
         for name, info in found.items()
         if info["type"] != "directory" and (named or PurePosixPath(name).name not in _NOT_DATA)
     ]
@@ -119,25 +121,33 @@ def split(file: Shard) -> list[Shard]:
     if file.size <= SHARD_BYTES or file.gzipped or file.format == "csv":
         return [file]
     shards: list[Shard] = []
-    start, first_row = 0, 1
     with file.open() as stream:
-        if file.format == "parquet":
-            try:
-                metadata = pq.read_metadata(stream)
-            except pa.ArrowException:
-                return [file]  # The reader says what is wrong with it.
-            for group in map(metadata.row_group, range(metadata.num_row_groups)):
-                last = shards[-1] if shards else None
-                if last and last.size + group.total_byte_size <= SHARD_BYTES:
-                    shards[-1] = replace(last, size=last.size + group.total_byte_size, count=start + 1 - last.start)
-                else:
-                    shards.append(Shard(file.uri, group.total_byte_size, start, 1, first_row))
-                start, first_row = start + 1, first_row + group.num_rows
-            return shards
-        if holds_json_array(stream):
-            return [file]
-        while block := stream.read(SHARD_BYTES) + stream.readline(SHARD_BYTES):
-            lines = block.count(b"\n") + (not block.endswith(b"\n"))
-            shards.append(Shard(file.uri, len(block), start, lines, first_row))
-            start, first_row = start + len(block), first_row + lines
-    return shards
+        for piece in (_row_groups if file.format == "parquet" else _line_blocks)(file.uri, stream):
+            if shards and (last := shards[-1]).size + piece.size <= SHARD_BYTES:
+                shards[-1] = replace(last, size=last.size + piece.size, count=(last.count or 0) + (piece.count or 0))
+            else:
+                shards.append(piece)
+    return shards or [file]
+
+
+def _row_groups(uri: str, stream: IO[bytes]) -> Iterator[Shard]:
+    try:
+        metadata = pq.read_metadata(stream)
+    except pa.ArrowException:
+        return  # The reader says what is wrong with it.
+    first_row = 1
+    for number in range(metadata.num_row_groups):
+        group = metadata.row_group(number)
+        yield Shard(uri, group.total_byte_size, number, 1, first_row)
+        first_row += group.num_rows
+
+
+def _line_blocks(uri: str, stream: IO[bytes]) -> Iterator[Shard]:
+    """Lines are counted here so that an error in any shard can name its line."""
+    if holds_json_array(stream):
+        return
+    start, first_row = 0, 1
+    while block := stream.read(SHARD_BYTES >> 10) + stream.readline(SHARD_BYTES):
+        lines = block.count(b"\n") + (not block.endswith(b"\n"))
+        yield Shard(uri, len(block), start, lines, first_row)
+        start, first_row = start + len(block), first_row + lines

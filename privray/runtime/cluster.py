@@ -7,6 +7,7 @@ import pickle
 import secrets
 import shutil
 import site
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,13 +41,13 @@ def silence_telemetry() -> None:
 def connect() -> None:
     """Make sure that this process has a Ray. One that it starts lasts until the process ends."""
     silence_telemetry()
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return
     address = os.environ.get("RAY_ADDRESS")
     if not address:
         os.environ.update(_ONE_MACHINE)
     import ray
 
-    if ray.is_initialized():
-        return
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address:
         try:

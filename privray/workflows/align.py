@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from privray.data.pair_files import PAIRS, part_files, read_part, write_pairs
 from privray.data.selection import PrivatePairs
+from privray.data.sources import absolute
 from privray.ledger.store import Ledger
 from privray.mechanisms.votes import break_ties
 from privray.models.source import ModelSource, find_model
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit
-from privray.privacy.receipt import Cost, Receipt, has_receipt, read_receipt
+from privray.privacy.receipt import Cost, Receipt, read_receipt
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError
 from privray.runtime.home import claim, scratch
@@ -22,7 +23,7 @@ from privray.workflows import release
 from privray.workflows.charging import Payer, data_digest
 from privray.workflows.inputs import PrivateData, Release, open_input
 from privray.workflows.options import AlignOptions, flag
-from privray.workflows.sealing import run_summary, seal_run
+from privray.workflows.sealing import inherited_receipts, run_summary, seal_run
 from privray.workflows.specs import CONFIG, private_paths, read_spec, record_source, write_spec
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def _begin(
         payer = Payer(Ledger(options.ledger), options.account, out, state)
         payer.precheck(Guarantee(Unit.NONE) if options.method == "dpo" else release.vote_plan(options).guarantee)
     base = find_model(options.model, options.revision)
-    _require_sound_lineage(base)
+    inherited_receipts(base)
     if isinstance(source, Release):
         first_part = read_part(part_files(source.pairs)[0])
         role_orders = {tuple(role for role, _ in comparison.prompt) for comparison, _ in first_part}
@@ -100,8 +101,7 @@ def _begin(
     from privray.workflows.training_plan import with_defaults
 
     options = with_defaults(options, model, count, workers)
-    for leftover in ("reference.sqlite", "data.sha256"):
-        (state / leftover).unlink(missing_ok=True)
+    _forget_training(state)
     if isinstance(source, Release):
         release.publish_again(source, options, out, coins)
     elif options.method == "dpo":
@@ -110,14 +110,6 @@ def _begin(
     else:
         release.publish(source, pairs, options, payer, coins)
     return options, model, workers
-
-
-def _require_sound_lineage(base: ModelSource) -> None:
-    for source in (base, base.weights):
-        if has_receipt(source.folder) and not source.on_hub:
-            problems = read_receipt(source.folder).file_problems(source.folder)
-            if serious := [problem for problem in problems if not problem.startswith("README.md")]:
-                raise InputError(f"model {source.name} does not match its receipt: {serious[0]}")
 
 
 def _stage_true_votes(pairs: PrivatePairs, state: Path, temporary: Path) -> None:
@@ -153,8 +145,6 @@ def _saved_options(options: AlignOptions, out: Path) -> AlignOptions:
     command, values = read_spec(out / CONFIG) if (out / CONFIG).exists() else ("", {})
     if command != "align":
         raise InputError(f"--out {out} holds no run to resume")
-    from privray.data.sources import absolute
-
     now = [absolute(location) for location in options.data]
     values["data"], began_with = now, values["data"]
     # On a machine without the owner's folder the paths cannot be compared. The pairs are in `out` anyway.
@@ -198,5 +188,10 @@ def _train(
         launch(plan, workers, temporary)
     shutil.rmtree(plan.checkpoints, ignore_errors=True)
     seal_run(out, options, model.source, plan)
-    for leftover in ("reference.sqlite", "data.sha256"):
-        (state / leftover).unlink(missing_ok=True)
+    _forget_training(state)
+
+
+def _forget_training(state: Path) -> None:
+    """Drop what only a resume of this very run may use."""
+    for name in ("reference.sqlite", "data.sha256"):
+        (state / name).unlink(missing_ok=True)

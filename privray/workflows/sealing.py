@@ -7,6 +7,7 @@ from privray.models.source import ModelSource
 from privray.privacy.guarantee import Unit
 from privray.privacy.receipt import ModelName, Receipt, has_receipt, read_receipt
 from privray.reports.pages import write_model_card, write_run_pages
+from privray.runtime.errors import InputError
 from privray.training.metrics import read_metrics
 from privray.training.plan import TrainingPlan
 from privray.workflows.options import AlignOptions
@@ -26,13 +27,28 @@ _SETTINGS = {
 }
 
 
+def inherited_receipts(base: ModelSource) -> list[Receipt]:
+    """The receipts that a starting model carries, which join the lineage of whatever is trained from it."""
+    receipts = []
+    for source in dict.fromkeys([base, base.weights]):
+        folder = source.folder
+        if has_receipt(folder):
+            receipts.append(read_receipt(folder))
+            # A hub download leaves files out, and people edit model cards.
+            problems = [] if source.on_hub else receipts[-1].file_problems(folder)
+            if serious := [problem for problem in problems if not problem.startswith("README.md")]:
+                raise InputError(f"model {source.name} does not match its receipt: {serious[0]}")
+        elif folder.name in ("model", "reference") and has_receipt(folder.parent):
+            # An unfinished run has not sealed its models yet, but they were paid for all the same.
+            receipts.append(read_receipt(folder.parent))
+    return [receipt.as_parent() for receipt in receipts]
+
+
 def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: TrainingPlan) -> None:
     """Replace the receipt that `out` began with. That comes last, as it marks the run finished."""
     begun = read_receipt(out)
     is_release = begun.mechanism != options.method
-    inherited = [
-        read_receipt(s.folder).as_parent() for s in dict.fromkeys([base, base.weights]) if has_receipt(s.folder)
-    ]
+    inherited = inherited_receipts(base)
     limits = list(begun.not_protected)
     if any(entry.unit == Unit.NONE for parent in inherited for entry in parent.lineage()):
         limits.append("The data that the base model was trained on: a run in its lineage was not private.")

@@ -1,0 +1,23 @@
+format_version: 1
+command: align
+options:
+  ties: coin
+  drop_quoting_rows: false
+  data: /tmp/stored-1/release
+  out: /tmp/stored-1/unfinished
+  epsilon: 1.0
+  model: /tmp/stored-1/base
+  revision: sha256:eb3da6dfd73c4a1246e4ae678ee99085ae9dcfa7f42dbaa7536e6e43eabf7706
+  method: privdpo
+  loss: unbiased
+  sft: false
+  lora: false
+  max_steps: 3
+  batch_size: 4
+  learning_rate: 0.001
+  beta: 0.1
+  max_length: 256
+  seed: 0
+  validation_pairs: 0
+  precision: fp32
+  checkpoint_every: 1

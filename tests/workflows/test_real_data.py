@@ -1,0 +1,29 @@
+"""A hub model on real human votes."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.helpers import chat, real_data, run_command
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("files", "flags"),
+    [("hh_*", "--workers 1"), ("tldr_*", "--workers 2 --annotator-column worker --max-per-annotator 5")],
+)
+def test_the_command_runs_and_plain_transformers_loads_the_result(files, flags, tmp_path):
+    model, out = "EleutherAI/pythia-70m", tmp_path / "run"
+    size = "--epsilon 1 --max-steps 2 --batch-size 5 --max-length 256 --json"
+    done = run_command(
+        "align", *real_data(f"preferences/{files}"), "--model", model, "--out", out, *f"{flags} {size}".split()
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["steps"] == 2
+    assert run_command("verify", out).returncode == 0
+    inputs = AutoTokenizer.from_pretrained(out / "model").apply_chat_template(chat("Hi"), return_tensors="pt")
+    trained, base = (AutoModelForCausalLM.from_pretrained(name, dtype="float32") for name in (out / "model", model))
+    assert trained(**inputs).logits.isfinite().all()
+    assert not torch.allclose(trained(**inputs).logits, base(**inputs).logits)
