@@ -15,7 +15,7 @@ $(INSTALLED): pyproject.toml
 		$(BIN)/pip install -q 'torch==$(TORCH_VERSION)+cpu' 2>/dev/null || \
 		$(BIN)/pip install -q 'torch==$(TORCH_VERSION)' --index-url $(TORCH_CPU_INDEX); \
 	fi
-	$(BIN)/pip install -q 'torch==$(TORCH_VERSION)' -e '.[dev]'
+	$(BIN)/pip install -q -e '.[dev]'
 	touch $@
 
 # The demo keeps a ledger of its own, so that it leaves nothing in yours.

@@ -1,6 +1,7 @@
 """The `privray` command: parse, call one workflow, print, and map errors to exit codes."""
 
 import argparse
+import io
 import json
 import sys
 from functools import reduce
@@ -75,6 +76,9 @@ def _add_option(parser: argparse.ArgumentParser, key: str, field: Any, positiona
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     silence_telemetry()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal that cannot show "ε" must not turn finished, paid-for work into a crash.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         values = vars(_parser().parse_args([word for word in argv if word != "--json"]))
         command = values.pop("command")

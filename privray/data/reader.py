@@ -1,5 +1,6 @@
 """Read a shard's comparisons: one shape for the whole input, and a clear error for a row that breaks it."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,6 +15,7 @@ from privray.data.sources import Shard
 from privray.data.votes import VoteValues, parse_vote_values
 from privray.runtime.errors import InputError
 
+_LIKE_A_NAME = re.compile(r"(?:[^\W_]|[.#/()])*(?:_(?:[^\W_]|[.#/()])*){0,3}")
 _shape_of = lru_cache(maxsize=256)(shape_of)
 
 
@@ -141,6 +143,6 @@ def _names(path: str) -> tuple[str, str]:
 
 
 def listing(columns: Collection[str]) -> str:
-    """Column names for a message. A long one may be text that was taken for a name, so it stays out."""
-    names = [repr(name) if len(name) <= 40 else "a long name" for name in columns]
+    """Column names for a message. One that reads like a sentence may be private text, so it stays out."""
+    names = [repr(name) if len(name) <= 40 and _LIKE_A_NAME.fullmatch(name) else "…" for name in columns]
     return ", ".join(names[:20]) + (", …" if len(names) > 20 else "")

@@ -74,7 +74,21 @@ def _digest(folder: Path) -> str:
     return "sha256:" + hashlib.sha256("".join(map(file_digest, configs + weights)).encode()).hexdigest()
 
 
+def require_model(name: str, revision: str | None) -> None:
+    """Refuse an unknown model at once, without waiting for its weights."""
+    if not Path(name).expanduser().is_dir():
+        _snapshot(name, revision, ["config.json", ADAPTER_CONFIG])
+
+
 def _download(name: str, revision: str | None) -> Path:
+    for patterns in _WEIGHTS:
+        folder = _snapshot(name, revision, _SMALL_FILES + patterns)
+        if _weight_files(folder, patterns):
+            return folder
+    raise InputError(f"model {name!r} has no weights in a format that transformers reads")
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
     silence_telemetry()
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -83,20 +97,13 @@ def _download(name: str, revision: str | None) -> Path:
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 2})
 
-    for patterns in _WEIGHTS:
-        try:
-            found = snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=_SMALL_FILES + patterns,
-                ignore_patterns="*/*",
-                tqdm_class=OnlyIfSlow,
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"model {name!r} is not a folder, and the hub did not supply it (a gated one needs "
-                f"HF_TOKEN): {first_line(error)}"
-            ) from None
-        if _weight_files(Path(found), patterns):
-            return Path(found)
-    raise InputError(f"model {name!r} has no weights in a format that transformers reads")
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=OnlyIfSlow
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"model {name!r} is not a folder, and the hub did not supply it (a gated one needs "
+            f"HF_TOKEN): {first_line(error)}"
+        ) from None
+    return Path(folder)

@@ -44,6 +44,7 @@ class PairEncoder:
         self.tokenizer, self.max_length = tokenizer, max_length
         self.truncated = self.with_control_text = 0
         controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        controls |= set(tokenizer.all_special_tokens)
         self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))))
         self._fence = secrets.token_hex(16)
         after_reply = self._render((("user", "?"), ("assistant", self._fence))).partition(self._fence)[2]

@@ -1,6 +1,7 @@
 """Run the loop on Ray Train workers: NCCL on GPUs, gloo on CPUs."""
 
 import logging
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,6 +92,7 @@ def launch(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
         torch_config=TorchConfig(backend="nccl" if workers.use_gpu else "gloo"),
         run_config=RunConfig(name="train", storage_path=str(scratch), worker_runtime_env=environment),
     )
+    on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         with showing(plan.progress_file):
             trainer.fit()
@@ -100,3 +102,9 @@ def launch(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
             f"training stopped: {first_line(cause)}. Nothing is lost: add --resume to go on, or train on "
             f"{plan.out} with other settings for free"
         ) from error
+    except SystemExit:
+        # Ray Train answers Ctrl-C by exiting with code 0, and leaves that handler in place.
+        raise PrivRayError("training was interrupted; add --resume to go on") from None
+    finally:
+        if signal.getsignal(signal.SIGINT) is not on_interrupt:
+            signal.signal(signal.SIGINT, on_interrupt)

@@ -15,6 +15,9 @@ from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.runtime.cluster import map_shards
 from privray.runtime.console import say, warn
 
+# Fewer than these are tokenised before Ray Data's workers could import a tokenizer.
+DIRECT_PAIRS = 20_000
+
 
 def hold_out_from(pairs: Path, wanted: int) -> int:
     """The row where the held-out tail starts.
@@ -55,7 +58,7 @@ def tokenize(
         before += size
     every = [job for listed in jobs.values() for job in listed]
     total = sum(len(job.rows) for job in every)
-    on_ray = total > 20_000 and len(every) > len(sets)
+    on_ray = total > DIRECT_PAIRS and len(every) > len(sets)
     counts = map_shards(partial(_tokenize, model, max_length), every, on_ray=on_ray)
     truncated, with_control_text = np.sum(counts, axis=0)
     if truncated:

@@ -1,44 +1,30 @@
 """`privray align`: release the votes, or take a release, then train on it and seal the run."""
 
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from privray.data.pair_files import PAIRS, part_files, read_part, write_pairs
-from privray.data.selection import PrivatePairs
-from privray.data.sources import absolute
+from privray.data.pair_files import PAIRS, part_files, read_part
 from privray.ledger.store import Ledger
-from privray.mechanisms.votes import break_ties
-from privray.models.source import ModelSource, find_model
+from privray.models.source import ModelSource, find_model, require_model
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit
-from privray.privacy.receipt import Cost, Receipt, read_receipt
-from privray.runtime.console import say, warn
+from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import claim, scratch
-from privray.runtime.storage import is_occupied, output_path, require_free, staged
+from privray.runtime.storage import is_occupied, output_path, require_free
 from privray.training.launch import find_workers, launch
 from privray.workflows import release
-from privray.workflows.charging import Payer, data_digest
+from privray.workflows.charging import Payer
 from privray.workflows.inputs import PrivateData, Release, open_input
-from privray.workflows.options import AlignOptions, flag
+from privray.workflows.options import AlignOptions
+from privray.workflows.resuming import is_unfinished_run, saved_options
 from privray.workflows.sealing import inherited_receipts, run_summary, seal_run
-from privray.workflows.specs import CONFIG, private_paths, read_spec, record_source, write_spec
+from privray.workflows.unprotected import publish_unprotected, stage_true_votes
 
 if TYPE_CHECKING:
     from privray.training.launch import Workers
     from privray.workflows.training_plan import CheckedModel
-
-# These change how fast a run goes, not what it computes, so a resumed run may change them.
-_FREE_ON_RESUME = (
-    "workers",
-    "row_tokens",
-    "activation_checkpointing",
-    "checkpoint_every",
-    "ledger",
-    "resume",
-)
 
 
 def align(data: Any, **options: Any) -> dict[str, Any]:
@@ -51,15 +37,15 @@ def run(options: AlignOptions, coins: Coins | None = None) -> dict[str, Any]:
     out = output_path(options.out)
     with claim(out) as state, scratch() as temporary:
         if options.resume and is_occupied(out):
-            options = _saved_options(options, out)
-            if read_receipt(out).base_model is not None:
+            options = saved_options(options, out)
+            if not is_unfinished_run(out):
                 say(f"The run in {out} is finished already.")
                 return run_summary(out)
             model, workers = _check(options, find_model(options.model, options.revision), set())
             if options.method == "dpo":
-                _stage_true_votes(PrivateData.open(options.data, options).read(temporary), state, temporary)
+                stage_true_votes(PrivateData.open(options.data, options).read(temporary), state, temporary)
         else:
-            if (out / CONFIG).exists() and read_spec(out / CONFIG)[0] == "align" and not (out / "model").exists():
+            if is_unfinished_run(out):
                 raise InputError(f"--out {out} holds an unfinished run; add --resume, or name a new folder")
             require_free(out)
             options, model, workers = _begin(options, out, state, temporary, coins)
@@ -87,8 +73,7 @@ def _begin(
     else:
         payer = Payer(Ledger(options.ledger), options.account, out, state)
         payer.precheck(Guarantee(Unit.NONE) if options.method == "dpo" else release.vote_plan(options).guarantee)
-    base = find_model(options.model, options.revision)
-    inherited_receipts(base)
+    require_model(options.model, options.revision)
     if isinstance(source, Release):
         first_part = read_part(part_files(source.pairs)[0])
         role_orders = {tuple(role for role, _ in comparison.prompt) for comparison, _ in first_part}
@@ -96,6 +81,8 @@ def _begin(
     else:
         pairs = source.read(temporary)
         role_orders, count = pairs.snapshot.role_orders, len(pairs)
+    base = find_model(options.model, options.revision)
+    inherited_receipts(base)
     model, workers = _check(options, base, role_orders)
 
     from privray.workflows.training_plan import with_defaults
@@ -105,63 +92,11 @@ def _begin(
     if isinstance(source, Release):
         release.publish_again(source, options, out, coins)
     elif options.method == "dpo":
-        _stage_true_votes(pairs, state, temporary)
-        _publish_unprotected(source, pairs, options, payer)
+        stage_true_votes(pairs, state, temporary)
+        publish_unprotected(source, pairs, options, payer)
     else:
         release.publish(source, pairs, options, payer, coins)
     return options, model, workers
-
-
-def _stage_true_votes(pairs: PrivatePairs, state: Path, temporary: Path) -> None:
-    """`dpo` trains from the owner's scratch folder, so a resumed run reads the data again."""
-    record, digest = state / "data.sha256", data_digest(pairs)
-    if record.exists() and record.read_text() != digest:
-        raise InputError("the data has changed since this run began, so it cannot be resumed")
-    record.write_text(digest)
-    # Nothing is claimed for these coins, and they must fall the same way on a resume.
-    write_pairs(pairs, break_ties(pairs.snapshot.index["vote"], Coins(b"dpo")), temporary / PAIRS, None)
-
-
-def _publish_unprotected(data: PrivateData, pairs: PrivatePairs, options: AlignOptions, payer: Payer) -> None:
-    release.report_selection(pairs)
-    warn("--method dpo is not private: the model may give away any vote and any text.")
-    cost = Guarantee(Unit.NONE)
-    with payer.paying(pairs, cost, "dpo", None) as (charge, _), staged(payer.out) as stage:
-        write_spec(stage, "align", options, record_source(charge.id, data, pairs))
-        Receipt(
-            **Cost.of(cost).model_dump(),
-            mechanism="dpo",
-            account=charge.account,
-            charge_id=charge.id,
-            charged=Cost.of(cost),
-            parameters={"pairs": len(pairs)},
-            protected="Nothing. This run is not private.",
-            not_protected=["The votes, the prompts and the responses: the model and its metrics may reveal any."],
-        ).seal(stage)
-
-
-def _saved_options(options: AlignOptions, out: Path) -> AlignOptions:
-    """The options that the run in `out` began with. Any given now must agree with them."""
-    command, values = read_spec(out / CONFIG) if (out / CONFIG).exists() else ("", {})
-    if command != "align":
-        raise InputError(f"--out {out} holds no run to resume")
-    now = [absolute(location) for location in options.data]
-    values["data"], began_with = now, values["data"]
-    # On a machine without the owner's folder the paths cannot be compared. The pairs are in `out` anyway.
-    with suppress(InputError):
-        values["data"] = private_paths(began_with)
-    saved = AlignOptions.parse(**values)
-    if saved.data != now:
-        raise InputError(f"the run in {out} began with other data; --resume goes on with the same")
-    local = Path(options.model).expanduser().resolve()
-    same_model = saved.model in (options.model, str(local), str(local / "model"))
-    for name in sorted(options.model_fields_set - {*_FREE_ON_RESUME, "data", "out", "revision"}):
-        if not (same_model if name == "model" else getattr(options, name) == getattr(saved, name)):
-            raise InputError(
-                f"the run in {out} began with {flag(name)} {getattr(saved, name)}; --resume cannot change it"
-            )
-    changes = {name: getattr(options, name) for name in _FREE_ON_RESUME if name in options.model_fields_set}
-    return saved.model_copy(update={"workers": None} | changes)
 
 
 def _train(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from privray.data.pair_files import count_rows, part_files
 from privray.models.loading import load_config, load_model
@@ -43,10 +44,17 @@ class CheckedModel:
         if len(encoder.tokenizer) > model.get_input_embeddings().num_embeddings:
             raise InputError(f"model {source.name!r} has a tokenizer with more tokens than it has embeddings")
         if source.base is not None:
-            rank = model.active_peft_config.r
-            if not (options.lora or options.lora_rank) or options.lora_rank not in (None, rank):
-                raise InputError(f"{source.name} is a LoRA adapter of rank {rank}; train it further with --lora")
+            _require_trainable_adapter(model, source, options)
         return CheckedModel(source, config, encoder)
+
+
+def _require_trainable_adapter(model: Any, source: ModelSource, options: AlignOptions) -> None:
+    # The fast path reads the output layer's weight directly, and would miss an adapter there.
+    if model.active_peft_config.peft_type != "LORA" or type(model.get_output_embeddings()) is not nn.Linear:
+        raise InputError(f"{source.name} is not plain LoRA on the inner layers; merge it into its base first")
+    rank = model.active_peft_config.r
+    if not (options.lora or options.lora_rank) or options.lora_rank not in (None, rank):
+        raise InputError(f"{source.name} is a LoRA adapter of rank {rank}; train it further with --lora")
 
 
 def with_defaults(options: AlignOptions, model: CheckedModel, pairs: int, workers: Workers) -> AlignOptions:

@@ -169,6 +169,16 @@ def test_a_base_models_receipt_joins_the_lineage_with_each_charge_once(tiny_mode
     assert privray.verify(tmp_path / "d")["ok"]
 
 
+def test_an_adapter_trains_further_only_as_an_adapter(tiny_model, tmp_path):
+    options = {"max_steps": 1, "learning_rate": 0.01}
+    privray.align(SAMPLE, model=tiny_model, epsilon=1, lora_rank=2, out=tmp_path / "a", **options)
+    with pytest.raises(privray.InputError, match="adapter of rank 2"):
+        privray.align(tmp_path / "a", model=tmp_path / "a", out=tmp_path / "b", **options)
+    privray.align(tmp_path / "a", model=tmp_path / "a", lora=True, out=tmp_path / "b", **options)
+    assert read_jsonl(tmp_path / "b/metrics.jsonl")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert privray.evaluate(tmp_path / "b", data=HELD_OUT, max_pairs=8)["reward_margin"] != 0
+
+
 def test_a_runs_config_repeats_it(tiny_model, tmp_path):
     privray.release(SAMPLE, epsilon=1, out=tmp_path / "votes")
     privray.align(tmp_path / "votes", model=tiny_model, lora_rank=2, seed=5, max_steps=2, out=tmp_path / "a")

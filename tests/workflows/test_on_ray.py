@@ -5,14 +5,19 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from safetensors.torch import load_file
 
 import privray
+from privray.data import pair_files
+from privray.models.source import find_model
+from privray.models.token_store import TokenStore
 from privray.runtime.cluster import connect
+from privray.training import preparation
 from tests import tiny
-from tests.helpers import HELD_OUT, command, read_jsonl, run_command, write_jsonl
+from tests.helpers import HELD_OUT, command, read_jsonl, released, run_command, write_jsonl
 
 
 def weights(run):
@@ -43,9 +48,13 @@ def test_a_killed_command_resumes_to_the_same_weights_and_is_charged_once(tiny_m
     with subprocess.Popen(command(*words)) as process:
         while process.poll() is None and not list(out.glob("checkpoints/dpo-*")):
             time.sleep(0.02)
-        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-        for member in family:
-            member.kill()
+        family = psutil.Process(process.pid).children(recursive=True)
+        workers = [member for member in family if "TrainWorker" in "".join(member.cmdline())]
+        process.kill()
+    assert len(workers) == 2
+    # Nothing that the command started may outlive it, and go on writing to the run.
+    _, survivors = psutil.wait_procs(workers, timeout=10)
+    assert not [member for member in survivors if member.status() != psutil.STATUS_ZOMBIE]
     assert not (out / "model").exists()
 
     done = run_command(*words, "--resume")
@@ -63,6 +72,20 @@ def test_a_killed_command_resumes_to_the_same_weights_and_is_charged_once(tiny_m
 def test_a_workers_failure_comes_back_as_one_line(tiny_model, tmp_path):
     with pytest.raises(privray.PrivRayError, match=r"diverged.*--resume"):
         privray.align(HELD_OUT, model=tiny_model, epsilon=1, learning_rate=1e30, out=tmp_path / "run")
+
+
+def test_tokenising_on_ray_data_keeps_every_row_in_order(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(pair_files, "_PART_CHARACTERS", 2000)
+    monkeypatch.setattr(preparation, "DIRECT_PAIRS", 0)
+    privray.release(HELD_OUT, epsilon=1, out=tmp_path / "votes")
+    sets = {"odd": np.arange(1, 64, 2)}
+    paths = preparation.tokenize(tmp_path / "votes/pairs", sets, find_model(str(tiny_model)), 256, tmp_path)["odd"]
+    store, tokenizer = TokenStore(paths), tiny.tokenizer()
+    chosen = [pair.responses[int(won)] for pair, won in zip(store.pairs(range(32)), store.second_won, strict=True)]
+    assert len(paths) > 1
+    assert [tokenizer.decode(tokens) for tokens in chosen] == [
+        row["chosen"] + "<|im_end|>\n" for row in released(tmp_path / "votes")[1::2]
+    ]
 
 
 def test_the_embedded_ray_is_private_and_silent():
