@@ -98,9 +98,9 @@ def launch(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
             trainer.fit()
     except TrainingFailedError as error:
         cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
+        other_settings = f", or train on {plan.out} with other settings" if plan.flip_probability else ""
         raise PrivRayError(
-            f"training stopped: {first_line(cause)}. Nothing is lost: add --resume to go on, or train on "
-            f"{plan.out} with other settings for free"
+            f"training stopped: {first_line(cause)}. At no new cost, add --resume to go on{other_settings}"
         ) from error
     except SystemExit:
         # Ray Train answers Ctrl-C by exiting with code 0, and leaves that handler in place.

@@ -1,7 +1,9 @@
 """The training loop. It needs an initialised process group, and knows nothing of Ray."""
 
+import gc
 import math
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -35,6 +37,8 @@ def train(plan: TrainingPlan, device: torch.device) -> None:
     """Run each stage that has no output yet, from its latest checkpoint."""
     for stage in [stage for stage in plan.stages if not stage.output.exists()]:
         _StageRun(plan, stage, device).run()
+        # A model's hooks form cycles, which would keep it in memory beside the next stage's.
+        gc.collect()
 
 
 def learning_rate_at(step: int, stage: Stage) -> float:
@@ -47,10 +51,7 @@ class _StageRun:
     def __init__(self, plan: TrainingPlan, stage: Stage, device: torch.device) -> None:
         self.plan, self.stage, self.device = plan, stage, device
         self.progress = Progress(plan.progress_file if dist.get_rank() == 0 else None)
-        self.train_set, self.validation_set = (
-            TokenStore(plan.train_tokens),
-            TokenStore(plan.validation_tokens),
-        )
+        self.train_set, self.validation_set = TokenStore(plan.train_tokens), TokenStore(plan.validation_tokens)
         self.model = self._load()
         self.optimizer = torch.optim.AdamW(self.model.trainable.values(), weight_decay=0.0, fused=True)
         self.first_step_notes: dict[str, float] = {}
@@ -70,10 +71,10 @@ class _StageRun:
         scorer = Scorer(model, packed=plan.packed)
         return ShardedModel(scorer, self.device, dtype, plan.row_tokens, plan.activation_checkpointing)
 
-    def _batches(self) -> Any:
+    def _batches(self) -> Iterator[NDArray[np.int64]]:
         return shuffled_batches(len(self.train_set), self.plan.batch_size, self.plan.seed)
 
-    def _validation_batches(self) -> Any:
+    def _validation_batches(self) -> Iterator[NDArray[np.int64]]:
         return in_batches(np.arange(len(self.validation_set)), max(self.plan.batch_size, 64))
 
     def _score_reference(self) -> None:
