@@ -18,6 +18,7 @@ __all__ = [
     "budget",
     "evaluate",
     "inspect",
+    "plan",
     "release",
     "submit",
     "verify",

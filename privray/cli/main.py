@@ -20,6 +20,7 @@ _COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
         "data",
         "show how a preference file reads, and what its text gives away",
     ),
+    "plan": (options.PlanOptions, None, "show what an ε buys, and advise on the method; spends nothing"),
     "release": (options.ReleaseOptions, "data", "randomize the votes, or derive a smaller ε from a release"),
     "align": (options.AlignOptions, "data", "train a model on preferences, privately"),
     "evaluate": (options.EvaluateOptions, "run", "measure reward accuracy and margin on held-out pairs"),

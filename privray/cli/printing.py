@@ -62,6 +62,24 @@ def _inspect(result: Result) -> Iterator[str]:
     yield "This comes from the true votes. It is for the data's owner, and nothing was charged."
 
 
+def _plan(result: Result) -> Iterator[str]:
+    steps = f"{result['steps']:,} steps of {result['batch_size']:,}"
+    yield f"{result['method']} on {result['rows']:,} rows at {_cost(result)}, in {steps}"
+    for name, label, form in (
+        ("noise_multiplier", "Noise multiplier σ", "g"),
+        ("sampling_rate", "Sampling rate", ".4g"),
+        ("max_per_annotator", "Votes from each person", ","),
+        ("flip_probability", "Flip rate", ".1%"),
+        ("epsilon_per_visit", "ε for each visit", ".4g"),
+        ("effective_sample_size", "Effective sample size", ",.0f"),
+    ):
+        if result.get(name) is not None:
+            yield f"  {label + ':':<24}{result[name]:{form}}"
+    yield "Advice:"
+    yield from (f"  - {advice}" for advice in result["advice"])
+    yield "Nothing was spent."
+
+
 def _guarantee(result: Result) -> Iterator[str]:
     yield f"Guarantee:  {_cost(result)}, on account {result['account']}"
     yield f"Lineage:    {'; '.join(map(_cost, result['totals']))} in all"
@@ -136,6 +154,7 @@ def _accounts(result: Result) -> Iterator[str]:
 
 _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "inspect": _inspect,
+    "plan": _plan,
     "release": _release,
     "align": _align,
     "evaluate": _evaluate,

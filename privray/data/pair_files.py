@@ -32,8 +32,10 @@ class _Part:
     second_won: NDArray[np.bool_]
 
 
-def write_pairs(pairs: PrivatePairs, second_won: NDArray[np.bool_], folder: Path, ids: Path | None) -> None:
-    """Write the kept text with the given votes, one for each position in the snapshot.
+def write_pairs(
+    pairs: PrivatePairs, second_won: NDArray[np.bool_], folder: Path, ids: Path | None
+) -> NDArray[np.int64]:
+    """Write the kept text with the given votes, one for each position in the snapshot. Gives each row's position.
 
     Row ids and annotators go to `ids`, in files of the same names and order.
     """
@@ -51,6 +53,7 @@ def write_pairs(pairs: PrivatePairs, second_won: NDArray[np.bool_], folder: Path
     folder.mkdir()
     write = partial(_write_part, pairs.snapshot.runs, bool(index["plain"][kept].all()), folder, ids)
     map_shards(write, parts, on_ray=pairs.snapshot.on_ray)
+    return positions
 
 
 def _write_part(runs: list[Run], plain: bool, folder: Path, ids: Path | None, part: _Part) -> None:

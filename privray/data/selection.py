@@ -25,6 +25,11 @@ class PrivatePairs:
     def __len__(self) -> int:
         return int(self.kept.sum())
 
+    @property
+    def left_out(self) -> dict[str, int]:
+        """How many rows were skipped or dropped, by reason."""
+        return dict(self.snapshot.skipped) | self.dropped
+
     def quoted(self) -> NDArray[np.bool_]:
         """For each kept pair and each of its two responses: does a kept prompt quote it?"""
         quotes = self.snapshot.quotes

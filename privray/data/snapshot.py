@@ -61,9 +61,16 @@ class Snapshot:
     runs: list[Run] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     skipped_rows: list[dict[str, Any]] = field(default_factory=list)
+    skipped_annotators: set[int] = field(default_factory=set)
     columns: dict[str, None] = field(default_factory=dict)
     role_orders: set[tuple[str, ...]] = field(default_factory=set)
     on_ray: bool = False
+
+    def records(self, *, by_annotator: bool) -> int:
+        """The count that record-level privacy takes as public. A skipped row is a record that gives nothing."""
+        if by_annotator:
+            return len(self.skipped_annotators.union(np.unique(self.index["annotator"]).tolist()))
+        return len(self.index) + self.skipped.total()
 
     def text_digest(self) -> bytes:
         """Names the set of comparisons, whatever their order, shape, repeats and votes."""
@@ -99,6 +106,7 @@ def _join(parts: list[Snapshot]) -> Snapshot:
         whole.runs += [Run(run.path, run.start + offset, run.bucket_edges) for run in part.runs]
         whole.skipped += part.skipped
         whole.skipped_rows += part.skipped_rows[: _SKIPS_LISTED - len(whole.skipped_rows)]
+        whole.skipped_annotators |= part.skipped_annotators
         whole.columns |= part.columns
         whole.role_orders |= part.role_orders
         offset += len(part.index)
@@ -121,6 +129,7 @@ def _scan(reader: Reader, folder: Path | None, numbered: tuple[int, Shard]) -> S
                 skip = BROKEN_UNICODE
         if skip is not None:
             notes.skipped[skip.reason] += 1
+            notes.skipped_annotators.add(int.from_bytes(_person(entry.annotator, "surrogatepass"), "little"))
             if len(notes.skipped_rows) < _SKIPS_LISTED:
                 place = f"{entry.place[0]} {entry.place[1]}"
                 notes.skipped_rows.append(
@@ -133,6 +142,10 @@ def _scan(reader: Reader, folder: Path | None, numbered: tuple[int, Shard]) -> S
         parts.append(buffer.finish(folder and folder / f"{number}-{len(parts)}.arrow"))
     notes.columns = reader.columns
     return _join([notes, *parts])
+
+
+def _person(annotator: str | None, errors: str = "strict") -> bytes:
+    return hashlib.sha256(annotator.encode(errors=errors)).digest()[:8] if annotator else bytes(8)
 
 
 def _exchange(asked: str, said: str) -> bytes:
@@ -158,7 +171,7 @@ class _Buffer:
         roles, contents = zip(*prompt, strict=True)
         # No UTF-8 text holds the byte 0xFF, so the joined parts are unambiguous.
         text = b"\xff".join(map(str.encode, (*roles, *contents, first, second)))
-        annotator = hashlib.sha256(entry.annotator.encode()).digest()[:8] if entry.annotator else bytes(8)
+        annotator = _person(entry.annotator)
         if entry.row_id:
             entry.row_id.encode()
         self.hashes += hashlib.sha256(text).digest()[:16]

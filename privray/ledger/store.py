@@ -35,6 +35,12 @@ class Ledger:
             raise PrivRayError(f"the ledger has format version {row.format_version}; upgrade PrivRay")
         self._fingerprint_key = bytes.fromhex(row.fingerprint_key)
 
+    @property
+    def location(self) -> str:
+        """Opens this ledger from another process or folder. It may hold a password."""
+        url = self._engine.url
+        return str(url.database) if url.drivername == "sqlite" else url.render_as_string(hide_password=False)
+
     def create_account(self, name: str, cap: Guarantee) -> Account:
         with self._transaction(write=True) as db:
             if db.scalar(sql.select(tables.accounts.c.name).filter_by(name=name)):
@@ -70,8 +76,12 @@ class Ledger:
         idempotency_key: str,
         mechanism: str,
         output: str,
+        steps: int | None = None,
     ) -> Charge:
-        """Hold `cost` on the named account, or else on the uncapped one that this data finds or opens."""
+        """Hold `cost` on the named account, or else on the uncapped one that this data finds or opens.
+
+        `steps` is how many the charge pays for, if they are to be leased.
+        """
         fingerprint = self._fingerprint(text_digest)
         with self._transaction(write=True) as db:
             name = account or _account_of_data(db, fingerprint)
@@ -92,6 +102,8 @@ class Ledger:
             charge_id = str(uuid.uuid4())
             new = {"id": charge_id, "created": _now(), "state": State.RESERVED.value, "output": output}
             db.execute(tables.charges.insert().values(**request, **new))
+            if steps is not None:
+                db.execute(tables.steps.insert().values(charge=charge_id, paid=steps, taken=0))
             return _charges(db, id=charge_id)[0]
 
     def commit(self, charge_id: str) -> Charge:
@@ -99,6 +111,21 @@ class Ledger:
 
     def cancel(self, charge_id: str) -> Charge:
         return self._settle(charge_id, State.CANCELLED)
+
+    def lease_step(self, charge_id: str, up_to: int) -> int | None:
+        """Spend a committed charge's next step and give its number, unless that passes `up_to` or what was paid."""
+        with self._transaction(write=True) as db:
+            row = db.execute(sql.select(tables.steps).filter_by(charge=charge_id)).first()
+            if row is None or not _charges(db, id=charge_id, state=State.COMMITTED.value):
+                raise InputError(f"the ledger has no committed charge {charge_id} that pays for steps")
+            if row.taken >= min(up_to, row.paid):
+                return None
+            db.execute(tables.steps.update().filter_by(charge=charge_id).values(taken=row.taken + 1))
+            return row.taken + 1
+
+    def steps_paid(self, charge_id: str) -> int | None:
+        with self._transaction() as db:
+            return db.scalar(sql.select(tables.steps.c.paid).filter_by(charge=charge_id))
 
     def _settle(self, charge_id: str, state: State) -> Charge:
         with self._transaction(write=True) as db:

@@ -1,4 +1,4 @@
-"""The ledger's schema: a stored format, so a change here needs a new version and a migration."""
+"""The ledger's schema: a stored format, so a change to a table needs a new version and a migration."""
 
 from sqlalchemy import Column, ForeignKey, Integer, MetaData, String, Table
 
@@ -42,4 +42,13 @@ charges = Table(
     Column("output", String, nullable=False),
     Column("idempotency_key", String, nullable=False, unique=True),
     Column("fingerprint", String, nullable=False),
+)
+
+# For a charge that pays for noisy steps. Older releases never read it, and it is made where it is missing.
+steps = Table(
+    "privray_steps",
+    metadata,
+    Column("charge", String, ForeignKey(charges.c.id), primary_key=True),
+    Column("paid", Integer, nullable=False),
+    Column("taken", Integer, nullable=False),
 )

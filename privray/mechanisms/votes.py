@@ -47,6 +47,11 @@ class VotePlan:
     def flip_probability(self) -> float:
         return 1 / (1 + math.exp(self.epsilon / (self.max_per_annotator or 1)))
 
+    @property
+    def information(self) -> float:
+        """The share of a vote's information that its flip leaves: tanh²(ε/2m), which is 21% at ε = 1."""
+        return (1 - 2 * self.flip_probability) ** 2
+
     def parameters(self) -> dict[str, Any]:
         return {
             "flip_probability": self.flip_probability,

@@ -1,6 +1,6 @@
 """Target tokens' log-probabilities, a slice of the vocabulary at a time, never tokens × vocabulary."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,10 +9,13 @@ from torch import Tensor
 # Logits held at once: few enough to stay in a CPU's cache, and enough to fill a GPU.
 _BLOCK = {"cpu": 1 << 20, "cuda": 1 << 26}
 
+# Hears, in the backward pass, [tokens, vocabulary] and [tokens, width]: the factors of the weight's gradient.
+HeadListener = Callable[[Tensor, Tensor], None]
 
-def token_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+
+def token_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, listener: HeadListener | None = None) -> Tensor:
     """log softmax(hidden @ weight.T)[i, targets[i]], in float32. `hidden` is [tokens, width]."""
-    return _TokenLogProbs.apply(hidden, weight, targets)
+    return _TokenLogProbs.apply(hidden, weight, targets, listener)
 
 
 def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
@@ -28,7 +31,8 @@ def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[s
 
 class _TokenLogProbs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, listener: HeadListener | None) -> Tensor:
+        ctx.listener = listener
         picked = torch.zeros(len(hidden), 1, device=hidden.device)
         partial_sums = []
         for _, logits, columns, inside in _blocks(hidden, weight, targets):
@@ -40,7 +44,7 @@ class _TokenLogProbs(torch.autograd.Function):
         return (picked - normaliser).squeeze(1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, targets, normaliser = ctx.saved_tensors
         # d log p / d logits is one-hot − softmax. The incoming gradient is one number a token, so it
         # scales the narrow side of each product, and the wide side is passed over no more than it must.
@@ -48,9 +52,14 @@ class _TokenLogProbs(torch.autograd.Function):
         scaled_hidden = (hidden * scale).to(hidden.dtype)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        kept = hidden.new_empty(len(hidden), len(weight)) if ctx.listener else None
         for words, logits, columns, inside in _blocks(hidden, weight, targets):
             excess = logits.sub_(normaliser).exp_().scatter_add_(1, columns, -inside).to(hidden.dtype)
             grad_hidden += excess @ weight[words]
             if grad_weight is not None:
                 torch.mm(excess.T, scaled_hidden, out=grad_weight[words])
-        return grad_hidden.mul_(scale).to(hidden.dtype), grad_weight, None
+            if kept is not None:
+                kept[:, words] = excess
+        if ctx.listener:
+            ctx.listener(kept, scaled_hidden)
+        return grad_hidden.mul_(scale).to(hidden.dtype), grad_weight, None, None

@@ -31,7 +31,7 @@ FILLER = TokenPair(np.zeros(1, np.int32), (np.zeros(1, np.int32), np.zeros(1, np
 class PackedRow:
     """Pairs end to end, each as prompt, first response, second response. Responses restart positions.
 
-    What all the prompts start with (a system message, say) is laid out once, with the first pair.
+    What all the prompts start with (a system message, say) may be laid out once, with the first pair.
     The hidden state at `sources[i]` predicts `targets[i]`, a token of response number `owners[i]`.
     `sequences` cuts the row into runs, giving each one's length and how many tokens it sees, itself
     included. `keys` lists those tokens, run after run.
@@ -46,8 +46,8 @@ class PackedRow:
     sequences: list[tuple[int, int]]
 
 
-def pack(pairs: Sequence[TokenPair]) -> PackedRow:
-    shared = _shared_start([pair.prompt for pair in pairs])
+def pack(pairs: Sequence[TokenPair], share_start: bool = True) -> PackedRow:
+    shared = _shared_start([pair.prompt for pair in pairs]) if share_start else 0
     inputs, positions, sources, owners, keys, sequences = [], [], [], [], [], []
     targets: list[Tokens] = []
     end = 0

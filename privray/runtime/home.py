@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -40,9 +40,9 @@ def _locked(path: Path) -> Iterator[None]:
 def claim(out: Path) -> Iterator[Path]:
     """Hold `out` against other runs. Yields the private folder where a run for it keeps its state."""
     state = owner_folder("runs", hashlib.sha256(os.fsencode(out)).hexdigest()[:32])
-    with (state / "lock").open("a") as file:
+    with ExitStack() as held:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.enter_context(_locked(state / "lock"))
         except BlockingIOError:
             raise InputError(f"--out {out} is being written by another privray process") from None
         yield state

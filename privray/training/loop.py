@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,17 +19,19 @@ from privray.models.scorer import Scorer
 from privray.models.token_store import TokenStore
 from privray.models.tokenizing import load_tokenizer
 from privray.privacy.estimates import agreement
-from privray.runtime.errors import PrivRayError
 from privray.training import checkpoints, metrics, objectives
 from privray.training.export import export
+from privray.training.leases import steps_to_take
+from privray.training.methods import method_for
 from privray.training.plan import Stage, TrainingPlan
 from privray.training.progress import Progress
 from privray.training.reference import Reference
-from privray.training.sampling import in_batches, shuffled_batches, steps_per_epoch
-from privray.training.sharding import ShardedModel, whole
+from privray.training.sampling import in_batches
+from privray.training.sharding import ShardedModel
 
 CHECKPOINT_SECONDS = 600
-MAX_GRADIENT_NORM = 1.0
+# A leased step cannot be taken again, so those runs save as often as this share of their time allows.
+LEASED_CHECKPOINT_SHARE = 0.05
 
 
 def train(plan: TrainingPlan, device: torch.device) -> None:
@@ -54,6 +55,7 @@ class _StageRun:
         self.train_set, self.validation_set = TokenStore(plan.train_tokens), TokenStore(plan.validation_tokens)
         self.model = self._load()
         self.optimizer = torch.optim.AdamW(self.model.trainable.values(), weight_decay=0.0, fused=True)
+        self.method = method_for(plan, stage, self.model, len(self.train_set))
         self.first_step_notes: dict[str, float] = {}
         if stage.name == "dpo":
             started = time.perf_counter()
@@ -71,17 +73,13 @@ class _StageRun:
         scorer = Scorer(model, packed=plan.packed)
         return ShardedModel(scorer, self.device, dtype, plan.row_tokens, plan.activation_checkpointing)
 
-    def _batches(self) -> Iterator[NDArray[np.int64]]:
-        return shuffled_batches(len(self.train_set), self.plan.batch_size, self.plan.seed)
-
     def _validation_batches(self) -> Iterator[NDArray[np.int64]]:
         return in_batches(np.arange(len(self.validation_set)), max(self.plan.batch_size, 64))
 
     def _score_reference(self) -> None:
-        epoch = islice(self._batches(), steps_per_epoch(len(self.train_set), self.plan.batch_size))
         stage = self.stage
         with closing(Reference(self.model, stage.start.identity, stage.reference_cache, self.progress)) as scorer:
-            self.reference = scorer.scores(self.train_set, epoch, "reference")
+            self.reference = scorer.scores(self.train_set, self.method.first_visits(), "reference")
             self.validation_reference = scorer.scores(
                 self.validation_set, self._validation_batches(), "reference, held out"
             )
@@ -94,52 +92,56 @@ class _StageRun:
         self.progress.report(stage.name, done, stage.steps)
         # Often enough for a curve, but never more than about a tenth of the time.
         validate_every = max(stage.steps // 8, math.ceil(3 * len(self.validation_set) / plan.batch_size))
-        saved_at = time.monotonic()
-        for step, rows in enumerate(islice(self._batches(), done, stage.steps), start=done + 1):
-            row = {"step": stage.steps_before + step, "stage": stage.name, **self._step(step, rows)}
-            row |= self.first_step_notes if step == done + 1 else {}
+        save_at = time.monotonic() + (0 if stage.mechanism else CHECKPOINT_SECONDS)
+        for step in steps_to_take(plan, stage, done, self.device):
+            row = {"step": stage.steps_before + step, "stage": stage.name, **self._step(step)}
+            row, self.first_step_notes = row | self.first_step_notes, {}
             if stage.name == "dpo" and len(self.validation_set):
                 is_due = step % validate_every == 0 and stage.steps - step >= validate_every // 2
                 if is_due or step == stage.steps:
                     row |= self._validate()
-            if self.model.rank == 0:
-                metrics.append(plan.metrics_file, row)
-            self.progress.report(stage.name, step, stage.steps, f"loss {row['loss']:.3f}")
-            if step < stage.steps and self._checkpoint_is_due(step, saved_at):
+            self._publish(step, row)
+            if step < stage.steps and self._checkpoint_is_due(step, save_at):
+                started = time.monotonic()
                 checkpoints.save(plan.checkpoints, stage.name, step, self.model, self.optimizer)
-                saved_at = time.monotonic()
+                pause = (time.monotonic() - started) / LEASED_CHECKPOINT_SHARE if stage.mechanism else math.inf
+                save_at = time.monotonic() + min(pause, CHECKPOINT_SECONDS)
         export(self.model, load_tokenizer(stage.start), stage.output)
 
-    def _checkpoint_is_due(self, step: int, saved_at: float) -> bool:
+    def _publish(self, step: int, row: dict[str, Any]) -> None:
+        if self.model.rank != 0:
+            return
+        if self.method.publishable is not None:
+            assert self.plan.metering
+            metrics.append(self.plan.metering.owner_metrics, row)
+            row = {name: value for name, value in row.items() if name in {"step", "stage", *self.method.publishable}}
+        metrics.append(self.plan.metrics_file, row)
+        self.progress.report(
+            self.stage.name, step, self.stage.steps, f"loss {row['loss']:.3f}" if "loss" in row else ""
+        )
+
+    def _checkpoint_is_due(self, step: int, save_at: float) -> bool:
         if self.plan.checkpoint_every:
             return step % self.plan.checkpoint_every == 0
         # Workers' clocks differ, so the first one decides for all.
-        due = torch.tensor(int(time.monotonic() - saved_at > CHECKPOINT_SECONDS), device=self.device)
+        due = torch.tensor(int(time.monotonic() > save_at), device=self.device)
         dist.broadcast(due, src=0)
         return bool(due)
 
-    def _step(self, step: int, rows: NDArray[np.int64]) -> dict[str, float]:
-        started = time.perf_counter()
+    def _step(self, step: int) -> dict[str, float]:
+        started, rows = time.perf_counter(), self.method.batch(step)
         pairs, second_won = self.train_set.pairs(rows), self.train_set.second_won[rows]
         if self.stage.objective == "sft-chosen":
             pairs = [TokenPair(p.prompt, (p.responses[int(won)],)) for p, won in zip(pairs, second_won, strict=True)]
-        total = torch.zeros((), device=self.device)
-        for indexes, log_probs in self.model.rows(pairs):
-            loss = self._losses(log_probs, rows[indexes], [pairs[index] for index in indexes]).sum()
-            # FSDP averages over workers, and the mean wanted is over the batch's pairs.
-            (loss * self.model.workers / len(rows)).backward()
-            total += loss.detach()
-        dist.all_reduce(total)
-        norm = torch.nn.utils.clip_grad_norm_(self.model.trainable.values(), MAX_GRADIENT_NORM)
-        gradient_norm = float(whole(norm))
-        if not math.isfinite(gradient_norm):
-            raise PrivRayError(f"training diverged at {self.stage.name} step {step}; lower --learning-rate")
+
+        def losses(indexes: list[int], log_probs: Tensor) -> Tensor:
+            return self._losses(log_probs, rows[indexes], [pairs[index] for index in indexes])
+
+        figures = self.method.set_gradient(step, pairs, losses)
         learning_rate = self.optimizer.param_groups[0]["lr"] = learning_rate_at(step, self.stage)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return {
-            "loss": float(total) / len(rows),
-            "gradient_norm": gradient_norm,
+        return figures | {
             "learning_rate": learning_rate,
             "pairs_per_second": len(rows) / (time.perf_counter() - started),
             "peak_memory_bytes": metrics.peak_memory(self.device.type == "cuda"),
@@ -151,18 +153,14 @@ class _StageRun:
         if self.stage.name == "sft":
             lengths = [[len(response) for response in pair.responses] for pair in pairs]
             return objectives.sft_loss(log_probs, torch.tensor(lengths, device=self.device))
-        h = self._margins(log_probs, self.reference[rows], self.train_set.second_won[rows])
-        if self.stage.objective == "dpo":
-            return objectives.dpo_loss(h)
-        loss = objectives.unbiased_loss if self.stage.objective == "unbiased" else objectives.likelihood_loss
-        return loss(h, self.plan.flip_probability)
-
-    def _margins(self, log_probs: Tensor, reference: Tensor, second_won: NDArray[np.bool_]) -> Tensor:
-        return objectives.margins(log_probs, reference, torch.tensor(second_won, device=self.device), self.plan.beta)
+        second_won = torch.tensor(self.train_set.second_won[rows], device=self.device)
+        h = objectives.margins(log_probs, self.reference[rows], second_won, self.plan.beta)
+        return self.method.preference_losses(h, second_won)
 
     def _validate(self) -> dict[str, Any]:
         held_out = self.validation_set
         log_probs = torch.cat([self.model.score(held_out.pairs(rows)) for rows in self._validation_batches()])
-        h = self._margins(log_probs, self.validation_reference, held_out.second_won)
+        second_won = torch.tensor(held_out.second_won, device=self.device)
+        h = objectives.margins(log_probs, self.validation_reference, second_won, self.plan.beta)
         estimates = agreement(h.cpu().numpy(), self.plan.flip_probability)
         return {f"validation_{name}": value for name, value in estimates.items()}

@@ -1,12 +1,16 @@
 """Everything a worker needs to know, fixed before the first step. Plain data, which Ray ships."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from privray.mechanisms.coefficients import CoefficientPlan
+from privray.mechanisms.dp_sgd import DpSgdPlan
 from privray.models.source import ModelSource
+from privray.privacy.coins import Coins
 
 Objective = Literal["sft-both", "sft-chosen", "dpo", "unbiased", "likelihood"]
+StepMechanism = DpSgdPlan | CoefficientPlan
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,27 @@ class Stage:
     steps: int
     steps_before: int
     learning_rate: float
-    reference_cache: Path
+    reference_cache: Path | None
+    mechanism: StepMechanism | None = None
 
     @property
     def name(self) -> str:
         return "sft" if self.objective.startswith("sft") else "dpo"
+
+
+@dataclass(frozen=True)
+class Metering:
+    """What a run needs if its steps draw noise. `annotators` says whose each training row is.
+
+    Without `test_coins`, workers take their keys from the operating system, and none passes through Ray.
+    """
+
+    ledger: str = field(repr=False)
+    charge_id: str
+    owner_metrics: Path
+    annotators: Path
+    only_opacus: bool
+    test_coins: Coins | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +63,7 @@ class TrainingPlan:
     row_tokens: int
     activation_checkpointing: bool
     checkpoint_every: int | None
+    metering: Metering | None = None
 
     @property
     def metrics_file(self) -> Path:

@@ -1,6 +1,7 @@
 """The reference's log-probabilities: computed once, by the policy before it moves, and cached.
 
-The cache maps a hash of (weights, precision, tokens) to two floats in text order. It holds no vote.
+The cache maps a hash of (weights, precision, tokens) to two floats in text order. It holds no vote,
+but a text can be tested against it, so DP-SGD goes without.
 """
 
 import hashlib
@@ -23,11 +24,11 @@ from privray.training.sharding import ShardedModel
 class Reference:
     """Use it before the first update, while `model` still has the weights that `identity` names."""
 
-    def __init__(self, model: ShardedModel, identity: str, cache: Path, progress: Progress) -> None:
+    def __init__(self, model: ShardedModel, identity: str, cache: Path | None, progress: Progress) -> None:
         self._model, self._progress = model, progress
         self._salt = f"{identity}/{model.dtype}".encode()
         self._db = None
-        if model.rank == 0:
+        if cache and model.rank == 0:
             self._db = sqlite3.connect(cache, timeout=600)
             self._db.execute("CREATE TABLE IF NOT EXISTS scores (key BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID")
 
@@ -36,14 +37,15 @@ class Reference:
             self._db.close()
 
     def scores(self, store: TokenStore, batches: Iterable[NDArray[np.int64]], label: str) -> Tensor:
-        """[pairs, 2]. In the first epoch's own batches, so that the first step's margins are exactly zero."""
+        """[pairs, 2], NaN outside `batches`. Given training's own, the first step's margins are exactly zero."""
         scores = torch.full((len(store), 2), torch.nan, device=self._model.device)
-        done = 0
+        batches = list(batches)
+        done, total = 0, sum(map(len, batches))
         for rows in batches:
-            self._progress.report(label, done, len(store))
+            self._progress.report(label, done, total)
             scores[rows] = self._batch(store.pairs(rows))
             done += len(rows)
-        self._progress.report(label, done, len(store))
+        self._progress.report(label, done, total)
         return scores
 
     def _batch(self, pairs: Sequence[TokenPair]) -> Tensor:

@@ -20,6 +20,11 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This worker's shard of a tensor, sharing its memory."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 class ShardedModel:
     """Every method is collective: all workers call it together, with the same arguments."""
 
@@ -27,7 +32,7 @@ class ShardedModel:
         self, scorer: Scorer, device: torch.device, dtype: torch.dtype, row_tokens: int, recompute: bool
     ) -> None:
         self.scorer, self.device, self.dtype, self.row_tokens = scorer, device, dtype, row_tokens
-        self.rank, self.workers = dist.get_rank(), dist.get_world_size()
+        self.rank, self.workers, self.recompute = dist.get_rank(), dist.get_world_size(), recompute
         mesh = init_device_mesh(device.type, (self.workers,))
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         # A layer at a time: it is copied out of the mapped checkpoint, cut down to this worker's
@@ -45,11 +50,17 @@ class ShardedModel:
             scorer.to(device)
         self.trainable = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
 
+    def shares(self, pairs: Sequence[TokenPair]) -> list[list[int]]:
+        """This worker's rows of a batch, as indexes into `pairs`. It must run every one, even an empty one."""
+        sizes = [pair.size * (1 if self.scorer.packed else 2) for pair in pairs]
+        return share(sizes, self.workers, self.row_tokens)[self.rank]
+
+    def run(self, pairs: Sequence[TokenPair], indexes: list[int]) -> Tensor:
+        return self.scorer([pairs[index] for index in indexes] or [FILLER])[: len(indexes)]
+
     def rows(self, pairs: Sequence[TokenPair]) -> Iterator[tuple[list[int], Tensor]]:
         """This worker's share of a batch, a row at a time: indexes into `pairs`, and their log-probabilities."""
-        sizes = [pair.size * (1 if self.scorer.packed else 2) for pair in pairs]
-        for indexes in share(sizes, self.workers, self.row_tokens)[self.rank]:
-            yield indexes, self.scorer([pairs[index] for index in indexes] or [FILLER])[: len(indexes)]
+        return ((indexes, self.run(pairs, indexes)) for indexes in self.shares(pairs))
 
     @torch.no_grad()
     def score(self, pairs: Sequence[TokenPair]) -> Tensor:

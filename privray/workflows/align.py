@@ -1,10 +1,11 @@
-"""`privray align`: release the votes, or take a release, then train on it and seal the run."""
+"""`privray align`: pay, or take a release that was paid for, then train and seal the run."""
 
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from privray.data.pair_files import PAIRS, part_files, read_part
+from privray.data.selection import PrivatePairs
 from privray.ledger.store import Ledger
 from privray.models.source import ModelSource, find_model, require_model
 from privray.privacy.coins import Coins
@@ -14,10 +15,10 @@ from privray.runtime.errors import InputError
 from privray.runtime.home import claim, scratch
 from privray.runtime.storage import is_occupied, output_path, require_free
 from privray.training.launch import find_workers, launch
-from privray.workflows import release
+from privray.workflows import metered, release
 from privray.workflows.charging import Payer
 from privray.workflows.inputs import PrivateData, Release, open_input
-from privray.workflows.options import AlignOptions
+from privray.workflows.options import METERED_METHODS, AlignOptions
 from privray.workflows.resuming import is_unfinished_run, saved_options
 from privray.workflows.sealing import inherited_receipts, run_summary, seal_run
 from privray.workflows.unprotected import publish_unprotected, stage_true_votes
@@ -25,6 +26,9 @@ from privray.workflows.unprotected import publish_unprotected, stage_true_votes
 if TYPE_CHECKING:
     from privray.training.launch import Workers
     from privray.workflows.training_plan import CheckedModel
+
+# The other methods train on true votes, which never enter `out`.
+_FROM_RELEASES = ("privdpo", "rr")
 
 
 def align(data: Any, **options: Any) -> dict[str, Any]:
@@ -42,14 +46,14 @@ def run(options: AlignOptions, coins: Coins | None = None) -> dict[str, Any]:
                 say(f"The run in {out} is finished already.")
                 return run_summary(out)
             model, workers = _check(options, find_model(options.model, options.revision), set())
-            if options.method == "dpo":
-                stage_true_votes(PrivateData.open(options.data, options).read(temporary), state, temporary)
+            is_released = options.method in _FROM_RELEASES
+            secrets = None if is_released else PrivateData.open(options.data, options).read(temporary)
         else:
             if is_unfinished_run(out):
                 raise InputError(f"--out {out} holds an unfinished run; add --resume, or name a new folder")
             require_free(out)
-            options, model, workers = _begin(options, out, state, temporary, coins)
-        _train(options, model, workers, out, state, temporary)
+            options, model, workers, secrets = _begin(options, out, state, temporary, coins)
+        _train(options, model, workers, secrets, out, state, temporary, coins)
     return run_summary(out)
 
 
@@ -64,15 +68,18 @@ def _check(
 
 def _begin(
     options: AlignOptions, out: Path, state: Path, temporary: Path, coins: Coins | None
-) -> "tuple[AlignOptions, CheckedModel, Workers]":
-    """Check all that can fail, then pay and make `out` appear with its pairs, receipt and config."""
+) -> "tuple[AlignOptions, CheckedModel, Workers, PrivatePairs | None]":
+    """Check all that can fail, then pay and make `out` appear with its receipt, its config and any release."""
     source = open_input(options)
     if isinstance(source, Release):
-        if options.method == "dpo":
-            raise InputError(f"{source.folder} has no true votes for --method dpo; plain DPO on it is --method rr")
+        if options.method not in _FROM_RELEASES:
+            raise InputError(
+                f"{source.folder} has no true votes for --method {options.method}; a release trains with privdpo, "
+                "or with plain DPO as --method rr"
+            )
     else:
         payer = Payer(Ledger(options.ledger), options.account, out, state)
-        payer.precheck(Guarantee(Unit.NONE) if options.method == "dpo" else release.vote_plan(options).guarantee)
+        payer.precheck(Guarantee(Unit.NONE) if options.method == "dpo" else metered.least_cost(options))
     require_model(options.model, options.revision)
     if isinstance(source, Release):
         first_part = read_part(part_files(source.pairs)[0])
@@ -80,7 +87,7 @@ def _begin(
         count = source.receipt.parameters["pairs"]
     else:
         pairs = source.read(temporary)
-        role_orders, count = pairs.snapshot.role_orders, len(pairs)
+        role_orders, count = pairs.snapshot.role_orders, metered.public_count(options, pairs)
     base = find_model(options.model, options.revision)
     inherited_receipts(base)
     model, workers = _check(options, base, role_orders)
@@ -92,23 +99,34 @@ def _begin(
     if isinstance(source, Release):
         release.publish_again(source, options, out, coins)
     elif options.method == "dpo":
-        stage_true_votes(pairs, state, temporary)
         publish_unprotected(source, pairs, options, payer)
+    elif options.method in METERED_METHODS:
+        metered.publish(source, pairs, options, payer)
     else:
         release.publish(source, pairs, options, payer, coins)
-    return options, model, workers
+    return options, model, workers, None if options.method in _FROM_RELEASES else pairs
 
 
 def _train(
-    options: AlignOptions, model: "CheckedModel", workers: "Workers", out: Path, state: Path, temporary: Path
+    options: AlignOptions,
+    model: "CheckedModel",
+    workers: "Workers",
+    secrets: PrivatePairs | None,
+    out: Path,
+    state: Path,
+    temporary: Path,
+    coins: Coins | None,
 ) -> None:
     from privray.workflows.training_plan import make_plan
 
-    if options.method == "dpo":
-        pairs, flip_probability = temporary / PAIRS, 0.0
-    else:
+    pairs, flip_probability, mechanism, metering = temporary / PAIRS, 0.0, None, None
+    if secrets is None:
         released = Release.open(out)
         pairs, flip_probability = released.pairs, released.plan.flip_probability
+    elif options.method == "dpo":
+        stage_true_votes(secrets, state, temporary)
+    else:
+        mechanism, metering = metered.prepare(secrets, options, out, temporary, coins)
     plan = make_plan(
         options,
         model,
@@ -118,12 +136,16 @@ def _train(
         out=out,
         state=state,
         scratch=temporary,
+        mechanism=mechanism,
+        metering=metering,
     )
     if not all(stage.output.exists() for stage in plan.stages):
         launch(plan, workers, temporary)
     shutil.rmtree(plan.checkpoints, ignore_errors=True)
     seal_run(out, options, model.source, plan)
     _forget_training(state)
+    if metering:
+        metered.forget(metering)
 
 
 def _forget_training(state: Path) -> None:

@@ -48,7 +48,14 @@ class Payer:
 
     @contextmanager
     def paying(
-        self, pairs: PrivatePairs, cost: Guarantee, mechanism: str, plan: object, coins: Coins | None = None
+        self,
+        pairs: PrivatePairs,
+        cost: Guarantee,
+        mechanism: str,
+        plan: object,
+        coins: Coins | None = None,
+        *,
+        steps: int | None = None,
     ) -> Iterator[tuple[Charge, Coins]]:
         """Commit a charge and hand out its coins. The block must publish the output.
 
@@ -69,6 +76,7 @@ class Payer:
                 idempotency_key=pending["idempotency_key"],
                 mechanism=mechanism,
                 output=str(self.out),
+                steps=steps,
             )
 
         try:

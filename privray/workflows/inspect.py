@@ -17,7 +17,7 @@ def inspect(data: Any, **options: Any) -> dict[str, Any]:
     source = PrivateData.open([str(release.pairs)] if release else parsed.data, parsed)
     pairs = source.read(None)
     index = pairs.snapshot.index[pairs.kept]
-    reasons = dict(pairs.snapshot.skipped) | pairs.dropped
+    reasons = pairs.left_out
     return {
         "shape": source.reader.shape.name,
         "files": [file.uri for file in source.files],

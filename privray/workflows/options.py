@@ -6,7 +6,7 @@ They live apart from the workflows so that `--help` and a usage error never wait
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from privray.runtime.errors import InputError
 
@@ -31,10 +31,27 @@ Positive = Annotated[float, Field(gt=0)]
 
 # Outside these, a vote is as good as a coin or as good as public, and float64 loses the difference.
 MIN_EPSILON, MAX_EPSILON = 1e-6, 100.0
+# The accountant's own rounding is about 1e-13.
+MIN_DELTA = 1e-10
+# These hold true votes while they train, and draw their noise a step at a time.
+METERED_METHODS = ("dp-sgd", "duchi", "piecewise")
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _between(low: float, high: float) -> AfterValidator:
+    def check(value: float) -> float:
+        if not low <= value <= high:
+            raise ValueError(f"should be between {low:g} and {high:g}")
+        return value
+
+    return AfterValidator(check)
+
+
+Epsilon = Annotated[Positive, _between(MIN_EPSILON, MAX_EPSILON)]
+Delta = Annotated[Positive, _between(MIN_DELTA, 0.1)]
 
 
 class Options(BaseModel):
@@ -90,32 +107,60 @@ class InspectOptions(ReadingOptions):
 class SpendingOptions(ReadingOptions, LedgerOptions):
     data: Locations = Field(description="private data (files, folders, globs or URIs), or a release")
     out: Location = Field(description="a new or empty folder")
-    epsilon: Positive | None = Field(None, description="the privacy budget ε")
+    epsilon: Epsilon | None = Field(None, description="the privacy budget ε")
     account: str | None = Field(None, description="the ledger account to charge (default: one for this data)")
-
-    @model_validator(mode="after")
-    def _epsilon_is_in_range(self) -> Self:
-        if self.epsilon and not MIN_EPSILON <= self.epsilon <= MAX_EPSILON:
-            raise ValueError(f"--epsilon should be between {MIN_EPSILON:f} and {MAX_EPSILON:g}")
-        return self
 
 
 class ReleaseOptions(SpendingOptions):
-    epsilon: Positive = Field(description="the privacy budget ε")
+    epsilon: Epsilon = Field(description="the privacy budget ε")
 
 
-class AlignOptions(SpendingOptions):
+class ScheduleOptions(Options):
+    """What the noise depends on, beside ε and the size of the data."""
+
+    method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "dpo"] = Field(
+        "privdpo", description="dp-sgd protects the text too; dpo is not private"
+    )
+    delta: Delta | None = Field(None, description="dp-sgd's δ (default: 1e-5, or a tenth of 1/rows if less)")
+    sft: bool = Field(False, description="fine-tune on the responses first, within the same budget")
+    epochs: Count | None = Field(None, description="passes over the data, all for one ε (default: 1; dp-sgd: 3)")
+    max_steps: Count | None = Field(None, description="steps in each stage; with --epochs, the fewer wins")
+    batch_size: Count | None = Field(None, description="pairs a step, over all workers (default: by data size)")
+
+    def _only_for_dp_sgd(self, *names: str) -> None:
+        if self.method != "dp-sgd" and (given := self.given(*names)):
+            raise ValueError(f"{flag(given[0])} is for --method dp-sgd, not {self.method}")
+
+
+class PlanOptions(ScheduleOptions):
+    rows: Annotated[Count, Field(le=10**9)] = Field(description="how many rows the data has")
+    epsilon: Epsilon = Field(description="the privacy budget ε")
+    annotators: Count | None = Field(None, description="how many people voted: plans to protect each of them")
+    max_per_annotator: Count | None = Field(None, description="votes kept from each person (default: 1)")
+
+    @model_validator(mode="after")
+    def _options_suit_the_method(self) -> Self:
+        self._only_for_dp_sgd("delta")
+        if self.method == "dpo":
+            raise ValueError("--method dpo is not private, so there is no noise to plan")
+        if self.annotators and self.annotators > self.rows:
+            raise ValueError("--annotators cannot be more than --rows")
+        return self
+
+
+class AlignOptions(ScheduleOptions, SpendingOptions):
     model: Location = Field(description="a hub name, a model's folder or a run's folder")
     revision: str | None = Field(None, description="the hub model's branch, tag or commit")
-    method: Literal["privdpo", "rr", "dpo"] = Field("privdpo", description="dpo is not private")
     loss: Literal["unbiased", "likelihood"] | None = Field(None, description="privdpo's (default: unbiased)")
-    sft: bool = Field(False, description="fine-tune on the responses first, at no cost in vote privacy")
+    clip_norm: Annotated[Positive, _between(1e-6, 1e6)] | None = Field(
+        None, description="dp-sgd's bound on one pair's gradient (default: 0.1)"
+    )
+    clipping: Literal["auto", "opacus"] | None = Field(
+        None, description="who finds each pair's gradient (default: auto, Opacus only for unusual layers)"
+    )
     lora: bool = Field(False, description="train a LoRA adapter, not every weight")
     lora_rank: Count | None = Field(None, description="implies --lora (default: 16)")
     workers: Count | None = Field(None, description="FSDP workers (default: one for each GPU, or else 1)")
-    epochs: Count | None = Field(None, description="passes over the data, all for one ε (default: 1)")
-    max_steps: Count | None = Field(None, description="steps in each stage; with --epochs, the fewer wins")
-    batch_size: Count | None = Field(None, description="pairs a step, over all workers (default: by data size)")
     learning_rate: Positive | None = Field(None, description="the peak rate (default: by model width)")
     beta: Positive = Field(0.1, description="DPO's β")
     max_length: Annotated[int, Field(ge=8)] | None = Field(
@@ -139,7 +184,17 @@ class AlignOptions(SpendingOptions):
             raise ValueError(f"--loss is for --method privdpo, not {self.method}")
         if self.epsilon and self.method == "dpo":
             raise ValueError("--method dpo is not private, so it takes no --epsilon")
+        self._only_for_dp_sgd("delta", "clip_norm", "clipping")
+        if self.validation_pairs and self.method in METERED_METHODS:
+            raise ValueError(f"--validation-pairs would publish true votes under {self.method}; use `privray evaluate`")
+        if self.drop_quoting_rows and self.method == "dp-sgd":
+            raise ValueError("--drop-quoting-rows lets one record remove others, which dp-sgd's guarantee cannot allow")
         return self
+
+    @property
+    def annotator_cap(self) -> int | None:
+        # DP-SGD draws one pair from each annotator that it samples, so it has no need to drop any.
+        return self.max_per_annotator if self.method == "dp-sgd" else super().annotator_cap
 
 
 class EvaluateOptions(ReadingOptions):

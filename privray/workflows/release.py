@@ -44,7 +44,7 @@ def run(options: ReleaseOptions, coins: Coins | None = None) -> dict[str, Any]:
 def summary(out: Path, receipt: Receipt) -> dict[str, Any]:
     """A receipt's headline, as the commands that write one return it."""
     fields = receipt.model_dump(mode="json", exclude={"format_version", "created", "parents", "files"})
-    return {"out": str(out), "pairs": receipt.parameters["pairs"], **fields}
+    return {"out": str(out), "pairs": receipt.parameters.get("pairs"), **fields}
 
 
 def vote_plan(options: SpendingOptions) -> VotePlan:
@@ -55,21 +55,25 @@ def vote_plan(options: SpendingOptions) -> VotePlan:
 
 def report_selection(pairs: PrivatePairs) -> None:
     say(f"Read {len(pairs):,} pairs.")
-    for reason, count in (dict(pairs.snapshot.skipped) | pairs.dropped).items():
+    for reason, count in pairs.left_out.items():
         say(f"  Left out {count:,} because {reason}.")
+
+
+def report_quoting(pairs: PrivatePairs) -> int:
+    if quoted_rows := pairs.quoted_rows():
+        warn(
+            f"{quoted_rows:,} rows have a response that another row's prompt quotes, so the text may give "
+            "their votes away whatever ε is. --drop-quoting-rows removes this."
+        )
+    return quoted_rows
 
 
 def publish(
     data: PrivateData, pairs: PrivatePairs, options: SpendingOptions, payer: Payer, coins: Coins | None
 ) -> Receipt:
     """Charge for the votes, randomize them, and make the release appear at `payer.out`."""
-    plan, quoted_rows = vote_plan(options), pairs.quoted_rows()
     report_selection(pairs)
-    if quoted_rows:
-        warn(
-            f"{quoted_rows:,} rows have a response that another row's prompt quotes, so the text may give "
-            "their votes away whatever ε is. --drop-quoting-rows removes this."
-        )
+    plan, quoted_rows = vote_plan(options), report_quoting(pairs)
     with (
         payer.paying(pairs, plan.guarantee, MECHANISM, plan, coins) as (charge, coins),
         staged(payer.out) as stage,

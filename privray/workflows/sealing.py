@@ -7,7 +7,8 @@ from privray.models.source import ModelSource
 from privray.privacy.guarantee import Unit
 from privray.privacy.receipt import ModelName, Receipt, has_receipt, read_receipt
 from privray.reports.pages import write_model_card, write_run_pages
-from privray.runtime.errors import InputError
+from privray.runtime.console import warn
+from privray.runtime.errors import InputError, PrivRayError
 from privray.training.metrics import read_metrics
 from privray.training.plan import TrainingPlan
 from privray.workflows.options import AlignOptions
@@ -55,6 +56,12 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
     if inherited:
         limits.append("This ε covers this run alone. The totals add what the base model's own training cost.")
     training = options.model_dump(include=_SETTINGS) | {"steps": [stage.steps for stage in plan.stages]}
+    metrics = read_metrics(plan.metrics_file)
+    if lost := sum(training["steps"]) - len(metrics):
+        if not any(row["stage"] == "dpo" for row in metrics):
+            raise PrivRayError("every step that was paid for was lost in a crash; a new run needs a new --out and ε")
+        warn(f"{lost:,} steps were lost in a crash. They stay spent, and were not taken again.")
+        training["lost_steps"] = lost
     receipt = Receipt(
         **begun.model_dump(include={"unit", "epsilon", "delta", "account", "charge_id", "charged", "protected"}),
         mechanism=options.method,
@@ -63,7 +70,6 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
         not_protected=limits,
         parents=[begun.as_parent()] * is_release + inherited,
     ).with_totals()
-    metrics = read_metrics(plan.metrics_file)
     for stage in plan.stages:
         # A model's folder often travels alone, so it carries the receipt too.
         write_model_card(stage.output, receipt, metrics if stage is plan.stages[-1] else [], base.weights.name)

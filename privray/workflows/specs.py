@@ -23,7 +23,7 @@ def record_source(charge_id: str, data: PrivateData, pairs: PrivatePairs) -> str
     record = {
         "format_version": 1,
         "data": data.locations,
-        "skipped": dict(pairs.snapshot.skipped) | pairs.dropped,
+        "skipped": pairs.left_out,
         "skipped_rows": pairs.snapshot.skipped_rows,
     }
     write_atomically(owner_folder("charges", charge_id) / "source.json", json.dumps(record, indent=2))

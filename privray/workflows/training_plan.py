@@ -9,7 +9,9 @@ import numpy as np
 from torch import nn
 
 from privray.data.pair_files import count_rows, part_files
-from privray.models.loading import load_config, load_model
+from privray.mechanisms.dp_sgd import DEFAULT_CLIP_NORM
+from privray.mechanisms.taps import layers_for_opacus, require_clippable
+from privray.models.loading import add_lora, load_config, load_model
 from privray.models.scorer import why_not_packed
 from privray.models.source import ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
@@ -17,19 +19,23 @@ from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import owner_folder
 from privray.training.launch import Workers
-from privray.training.plan import Objective, Stage, TrainingPlan
+from privray.training.plan import Metering, Objective, Stage, StepMechanism, TrainingPlan
 from privray.training.preparation import hold_out_from, tokenize
-from privray.training.sampling import steps_per_epoch
-from privray.workflows.options import AlignOptions
+from privray.workflows.options import METERED_METHODS, AlignOptions
+from privray.workflows.schedule import steps_per_stage, with_schedule
 
 
 @dataclass(frozen=True)
 class CheckedModel:
-    """A model that is known to load, with a tokenizer and a length that suit it."""
+    """A model that is known to load, with a tokenizer and a length that suit it.
+
+    `obstacle` is what keeps it off the packed path, if anything does.
+    """
 
     source: ModelSource
     config: Any
     encoder: PairEncoder
+    obstacle: str | None
 
     @staticmethod
     def check(source: ModelSource, options: AlignOptions, role_orders: Iterable[Sequence[str]]) -> "CheckedModel":
@@ -45,7 +51,22 @@ class CheckedModel:
             raise InputError(f"model {source.name!r} has a tokenizer with more tokens than it has embeddings")
         if source.base is not None:
             _require_trainable_adapter(model, source, options)
-        return CheckedModel(source, config, encoder)
+        obstacle = why_not_packed(config, encoder.max_length)
+        if options.method == "dp-sgd":
+            obstacle = _check_clipping(model, source, options, obstacle)
+        return CheckedModel(source, config, encoder, obstacle)
+
+
+def _check_clipping(model: Any, source: ModelSource, options: AlignOptions, obstacle: str | None) -> str | None:
+    if (options.lora or options.lora_rank) and source.base is None:
+        model = add_lora(model, source, 1)
+    if options.clipping == "opacus":
+        obstacle = "--clipping opacus asks for it"
+    elif unusual := layers_for_opacus(model):
+        obstacle = f"only Opacus can clip its {', '.join(unusual)} layers"
+    if obstacle:
+        require_clippable(model, only_opacus=options.clipping == "opacus")
+    return obstacle
 
 
 def _require_trainable_adapter(model: Any, source: ModelSource, options: AlignOptions) -> None:
@@ -60,10 +81,11 @@ def _require_trainable_adapter(model: Any, source: ModelSource, options: AlignOp
 def with_defaults(options: AlignOptions, model: CheckedModel, pairs: int, workers: Workers) -> AlignOptions:
     """Fix every setting that shapes the result, so that `config.yaml` repeats the run."""
     lora = options.lora or options.lora_rank is not None
-    batch_size = options.batch_size or min(64, max(4, pairs // 64))
-    held_out = options.validation_pairs
+    options, is_dp_sgd = with_schedule(options, pairs), options.method == "dp-sgd"
+    assert options.batch_size
+    held_out = 0 if options.method in METERED_METHODS else options.validation_pairs
     if held_out is None:
-        trained = min(pairs, options.max_steps * batch_size) if options.max_steps else pairs
+        trained = min(pairs, options.max_steps * options.batch_size) if options.max_steps else pairs
         held_out = min(1000, max(4, trained // 10)) if pairs >= 20 else 0
     if held_out >= pairs:
         raise InputError(f"--validation-pairs {held_out} leaves none of the {pairs} pairs to train on")
@@ -75,9 +97,8 @@ def with_defaults(options: AlignOptions, model: CheckedModel, pairs: int, worker
         "loss": options.loss or ("unbiased" if options.method == "privdpo" else None),
         "lora": lora,
         "lora_rank": options.lora_rank or (16 if lora and model.source.base is None else None),
-        "epochs": options.epochs or (None if options.max_steps else 1),
-        "batch_size": batch_size,
-        "learning_rate": options.learning_rate or _learning_rate(model.config.hidden_size, lora),
+        "learning_rate": options.learning_rate or _learning_rate(model.config.hidden_size, lora, is_dp_sgd),
+        "clip_norm": options.clip_norm or (DEFAULT_CLIP_NORM if is_dp_sgd else None),
         "max_length": model.encoder.max_length,
         "validation_pairs": held_out,
         "precision": options.precision or ("bf16" if workers.has_bf16 else "fp32"),
@@ -85,9 +106,13 @@ def with_defaults(options: AlignOptions, model: CheckedModel, pairs: int, worker
     return options.model_copy(update=defaults)
 
 
-def _learning_rate(width: int, lora: bool) -> float:
-    """Wider models need smaller steps: 2e-5 at a width of 576, and 1.1e-6 at 4096. LoRA takes ten times that."""
-    return float(f"{min(1e-3, 2e-5 * (576 / width) ** 1.5 * (10 if lora else 1)):.1e}")
+def _learning_rate(width: int, lora: bool, is_dp_sgd: bool) -> float:
+    """Wider models need smaller steps: 2e-5 at a width of 576, and 1.1e-6 at 4096. LoRA takes ten times that.
+
+    Under DP-SGD, AdamW divides by the noise and not the signal, so that takes larger steps too.
+    """
+    boost = (10 if lora else 1) * (5 if is_dp_sgd else 1)
+    return float(f"{min(3e-3 if is_dp_sgd else 1e-3, 2e-5 * (576 / width) ** 1.5 * boost):.1e}")
 
 
 def make_plan(
@@ -100,25 +125,27 @@ def make_plan(
     out: Path,
     state: Path,
     scratch: Path,
+    mechanism: StepMechanism | None = None,
+    metering: Metering | None = None,
 ) -> TrainingPlan:
     """`options` has its defaults filled in. `state` lasts until the run is finished; `scratch` does not."""
     assert options.batch_size and options.learning_rate and options.max_length and options.precision
     total = sum(map(count_rows, part_files(pairs)))
     cut = hold_out_from(pairs, options.validation_pairs or 0)
-    by_epochs = options.epochs and options.epochs * steps_per_epoch(cut, options.batch_size)
-    steps = min(limit for limit in (by_epochs, options.max_steps) if limit)
-    used = np.random.default_rng(options.seed).permutation(cut)[: steps * options.batch_size]
+    steps = mechanism.steps if mechanism else steps_per_stage(options, cut)
+    if options.method == "dp-sgd":
+        steps, used = steps // (2 if options.sft else 1), np.arange(cut)
+    else:
+        used = np.random.default_rng(options.seed).permutation(cut)[: steps * options.batch_size]
     sets = {"train": used, "validation": np.arange(cut, total)}
     tokens = tokenize(pairs, sets, model.source, options.max_length, scratch)
     say(f"Training on {len(used):,} pairs for {steps:,} steps of {options.batch_size}; {total - cut:,} are held out.")
-
-    obstacle = why_not_packed(model.config, options.max_length)
-    if obstacle:
-        say(f"Using the slower padded path, because {obstacle}.")
+    if model.obstacle:
+        say(f"Using the slower padded path, because {model.obstacle}.")
     row_tokens = options.row_tokens or (8192 if workers.use_gpu else 1024)
     recompute = options.activation_checkpointing
     return TrainingPlan(
-        stages=_stages(options, model.source, steps, out, state),
+        stages=_stages(options, model.source, steps, out, state, mechanism),
         train_tokens=tokens["train"],
         validation_tokens=tokens["validation"],
         out=out,
@@ -128,27 +155,32 @@ def make_plan(
         flip_probability=flip_probability,
         seed=options.seed,
         lora_rank=options.lora_rank,
-        packed=obstacle is None,
+        packed=model.obstacle is None,
         precision=options.precision,
         row_tokens=row_tokens,
         activation_checkpointing=_is_tight(model.config, row_tokens, workers) if recompute is None else recompute,
         checkpoint_every=options.checkpoint_every,
+        metering=metering,
     )
 
 
-def _stages(options: AlignOptions, start: ModelSource, steps: int, out: Path, state: Path) -> tuple[Stage, ...]:
+def _stages(
+    options: AlignOptions, start: ModelSource, steps: int, out: Path, state: Path, mechanism: StepMechanism | None
+) -> tuple[Stage, ...]:
     assert options.learning_rate
     objective: Objective = options.loss or "dpo"
-    own_cache = state / "reference.sqlite"
+    is_dp_sgd, rate = options.method == "dp-sgd", options.learning_rate
+    cache = None if is_dp_sgd else state / "reference.sqlite"
     if not options.sft:
         # Only released text is public, and only a starting model is met again in other runs.
-        cache = own_cache if options.method == "dpo" else owner_folder("cache") / "reference-1.sqlite"
-        return (Stage(objective, start, out / "model", steps, 0, options.learning_rate, cache),)
-    first: Objective = "sft-chosen" if options.method == "dpo" else "sft-both"
+        cache = owner_folder("cache") / "reference-1.sqlite" if options.method in ("privdpo", "rr") else cache
+        return (Stage(objective, start, out / "model", steps, 0, rate, cache, mechanism),)
+    # PrivSFT reads no vote, so under vote privacy it needs no noise.
+    first: Objective = "sft-chosen" if is_dp_sgd or options.method == "dpo" else "sft-both"
     tuned = start.trained_into(out / "reference", lora=options.lora)
     return (
-        Stage(first, start, tuned.folder, steps, 0, options.learning_rate, own_cache),
-        Stage(objective, tuned, out / "model", steps, steps, options.learning_rate, own_cache),
+        Stage(first, start, tuned.folder, steps, 0, rate, None, mechanism if is_dp_sgd else None),
+        Stage(objective, tuned, out / "model", steps, steps, rate, cache, mechanism),
     )
 
 

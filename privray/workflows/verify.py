@@ -7,11 +7,12 @@ from typing import Any
 
 from privray.ledger.accounts import State
 from privray.ledger.store import Ledger
-from privray.mechanisms import votes
-from privray.privacy.guarantee import Unit
+from privray.mechanisms import coefficients, dp_sgd, votes
+from privray.privacy import accounting
+from privray.privacy.guarantee import Guarantee, Unit
 from privray.privacy.receipt import Receipt, read_receipt
 from privray.runtime.errors import PrivRayError
-from privray.workflows.options import VerifyOptions
+from privray.workflows.options import METERED_METHODS, VerifyOptions
 
 
 def verify(folder: Any, **options: Any) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def verify(folder: Any, **options: Any) -> dict[str, Any]:
     for entry in receipt.lineage():
         try:
             problems += _claim_problems(entry)
-        except (KeyError, IndexError, TypeError, ValueError, OverflowError):
+        except (KeyError, IndexError, TypeError, ValueError, ArithmeticError):
             problems.append(f"the {entry.mechanism} receipt lacks the parameters that its ε rests on")
     if receipt.totals != receipt.lineage_totals():
         problems.append("the totals are not the sum of the lineage's charges")
@@ -45,8 +46,46 @@ def _claim_problems(receipt: Receipt) -> Iterator[str]:
             yield "the receipt claims privacy for dpo, which has none"
     elif receipt.mechanism in (votes.MECHANISM, "privdpo", "rr"):
         yield from _vote_problems(receipt)
+    elif receipt.mechanism == dp_sgd.MECHANISM:
+        plan = dp_sgd.DpSgdPlan.from_parameters(receipt.epsilon or 0, receipt.delta or 0, receipt.parameters)
+        yield from _payment_problems(receipt, plan.guarantee)
+        yield from _gaussian_problems(plan.events, plan.epsilon, plan.delta)
+        if sum(receipt.parameters.get("training", {}).get("steps", [])) > plan.steps:
+            yield f"the stages took more steps than the {plan.steps} that ε covers"
+    elif receipt.mechanism in coefficients.MECHANISMS:
+        yield from _coefficient_problems(receipt)
     else:
         yield f"this PrivRay does not know the mechanism {receipt.mechanism!r}"
+
+
+def _payment_problems(receipt: Receipt, planned: Guarantee) -> Iterator[str]:
+    if receipt.guarantee != planned:
+        yield f"the receipt says {receipt.guarantee}, but its parameters give {planned}"
+    if receipt.charged.guarantee != receipt.guarantee:
+        yield f"the receipt says {receipt.guarantee}, but {receipt.charged.guarantee} was charged"
+
+
+def _gaussian_problems(events: list[accounting.Gaussian], epsilon: float, delta: float) -> Iterator[str]:
+    if min(event.noise_multiplier for event in events) < accounting.MIN_NOISE_MULTIPLIER or not delta:
+        yield "the receipt has less noise, or a smaller δ, than any that PrivRay accounts for"
+    # Another machine's rounding may differ in the last digits.
+    elif (found := accounting.epsilon_of(events, delta, near=epsilon)) > epsilon * (1 + 1e-6):
+        yield f"the receipt says ε = {epsilon:g}, but its noise gives ε = {found:.6g}"
+    elif (least := accounting.second_opinion(events, delta, near=epsilon)[0]) > epsilon:
+        yield f"the receipt says ε = {epsilon:g}, but Opacus's accountant finds at least ε = {least:.6g}"
+
+
+def _coefficient_problems(receipt: Receipt) -> Iterator[str]:
+    parameters = receipt.parameters
+    plan = coefficients.CoefficientPlan.from_parameters(receipt.mechanism, receipt.epsilon or 0, parameters)
+    yield from _payment_problems(receipt, plan.guarantee)
+    found = parameters["epsilon_per_visit"] * plan.visits * (plan.votes.max_per_annotator or 1)
+    if found > plan.votes.epsilon * (1 + 1e-9):
+        yield f"the receipt says ε = {plan.votes.epsilon:g}, but its visits add up to ε = {found:.6g}"
+    if training := parameters.get("training"):
+        covered = plan.visits * math.ceil(parameters["pairs"] / training["batch_size"])
+        if max(plan.steps, training["steps"][-1]) > covered:
+            yield f"the run took more steps than the {covered} that its visits cover"
 
 
 def _vote_problems(receipt: Receipt) -> Iterator[str]:
@@ -95,4 +134,6 @@ def _check_charges(receipt: Receipt, location: str | None) -> tuple[list[str], s
                 f"the receipt says {entry.charged.guarantee} on {entry.account!r}, but the ledger has "
                 f"{charge.cost} {charge.state} on {charge.account!r}"
             )
+        elif entry.mechanism in METERED_METHODS and ledger.steps_paid(charge.id) != entry.parameters.get("steps"):
+            problems.append(f"the receipt's steps are not the {ledger.steps_paid(charge.id)} that the ledger has")
     return problems, unchecked

@@ -1,0 +1,124 @@
+"""DP-SGD's plan and its sampling (Abadi et al. 2016). `clipping` bounds the sums that it adds noise to.
+
+Unit: one record (a prompt, both responses and the vote), or all the records of one annotator.
+Assumes: the count of records is public, and nobody who sees the output learns which were sampled.
+Guarantee: each step takes each record with probability q, clips its gradient to norm C, and adds
+N(0, σ²C²) to the sum. σ = 1, q = 0.01 and 1,000 steps give ε = 1.83 at δ = 1e-5.
+"""
+
+import math
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from privray.privacy.accounting import Gaussian, calibrate, default_delta
+from privray.privacy.coins import Coins
+from privray.privacy.guarantee import Guarantee, Unit, as_typed
+from privray.privacy.noise import Noise
+
+MECHANISM = "dp-sgd"
+DEFAULT_EPOCHS = 3
+DEFAULT_CLIP_NORM = 0.1
+
+
+def default_batch_size(records: int) -> int:
+    """Large, since the noise on a step's sum does not grow with it."""
+    return min(records, max(16, min(4096, records // 10)))
+
+
+def record_claim(epsilon: float, delta: float, by_annotator: bool) -> str:
+    subject = "All that each annotator gave: their" if by_annotator else "Each record: its"
+    return (
+        f"{subject} prompts, responses and votes. Someone who knows the rest of the data cannot shift the odds that "
+        f"{'a person' if by_annotator else 'a record'} was used by more than a factor of e^{epsilon:g} = "
+        f"{math.exp(epsilon):.3g}, except with a chance of about δ = {delta:.3g}."
+    )
+
+
+def record_limits(records: int, by_annotator: bool) -> list[str]:
+    if by_annotator:
+        return [
+            f"The number of annotators, {records:,}, which is taken as public.",
+            "Text that was shown to several annotators: k people together are protected at k times ε.",
+        ]
+    return [
+        f"The number of records, {records:,}, which is taken as public.",
+        "A person, or a text, that is in several records: k records together are protected at k times ε.",
+    ]
+
+
+@dataclass(frozen=True)
+class DpSgdPlan:
+    """The one description that the sampling, the noise and the receipt are made from.
+
+    `records` counts annotators if `by_annotator`. `steps` covers all stages.
+    """
+
+    epsilon: float
+    delta: float
+    noise_multiplier: float
+    sampling_rate: float
+    steps: int
+    clip_norm: float
+    records: int
+    by_annotator: bool
+
+    @staticmethod
+    def calibrated(
+        epsilon: float,
+        delta: float | None,
+        *,
+        records: int,
+        batch_size: int,
+        steps: int,
+        clip_norm: float = DEFAULT_CLIP_NORM,
+        by_annotator: bool = False,
+    ) -> "DpSgdPlan":
+        delta, rate = delta or default_delta(records), batch_size / records
+        multiplier = calibrate(lambda multiplier: [Gaussian(multiplier, rate, steps)], epsilon, delta)
+        return DpSgdPlan(epsilon, delta, multiplier, rate, steps, clip_norm, records, by_annotator)
+
+    @staticmethod
+    def from_parameters(epsilon: float, delta: float, parameters: dict[str, Any]) -> "DpSgdPlan":
+        return DpSgdPlan(epsilon, delta, *(parameters[field.name] for field in fields(DpSgdPlan)[2:]))
+
+    @property
+    def guarantee(self) -> Guarantee:
+        unit = Unit.ANNOTATOR_RECORDS if self.by_annotator else Unit.RECORD
+        return Guarantee(unit, as_typed(self.epsilon), as_typed(self.delta))
+
+    @property
+    def events(self) -> list[Gaussian]:
+        return [Gaussian(self.noise_multiplier, self.sampling_rate, self.steps)]
+
+    def parameters(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name not in ("epsilon", "delta")}
+
+    def protected(self) -> str:
+        return record_claim(self.epsilon, self.delta, self.by_annotator)
+
+    def not_protected(self) -> list[str]:
+        return [
+            *record_limits(self.records, self.by_annotator),
+            "Anything from those who ran the training: its machines held the data, and could see how long it took.",
+        ]
+
+
+class PoissonBatches:
+    """Each step's rows: a secret function of the key and the step, so that they can be known ahead.
+
+    `owners` says whose each row is. Each owner joins a batch by a coin of their own, with one of their rows.
+    """
+
+    def __init__(self, owners: NDArray[np.integer], sampling_rate: float, coins: Coins) -> None:
+        self._rows = np.argsort(owners, kind="stable")
+        _, self._starts, self._counts = np.unique(owners[self._rows], return_index=True, return_counts=True)
+        self._rate, self._coins = sampling_rate, coins
+
+    def __call__(self, step: int) -> NDArray[np.int64]:
+        noise = Noise(self._coins, f"batch/{step}")
+        taken = np.flatnonzero(noise.uniform(len(self._starts)) <= self._rate)
+        which = np.ceil(noise.uniform(len(taken)) * self._counts[taken]).astype(np.int64) - 1
+        return self._rows[self._starts[taken] + which]

@@ -1,0 +1,30 @@
+"""Steps that draw noise are leased from the ledger, so one that a crash loses stays spent."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from privray.ledger.store import Ledger
+from privray.runtime.errors import PrivRayError
+from privray.training.plan import Stage, TrainingPlan
+
+
+def steps_to_take(plan: TrainingPlan, stage: Stage, done: int, device: torch.device) -> Iterator[int]:
+    """The stage's steps after its checkpoint at `done`, counting from 1. No leased step is ever given twice."""
+    if stage.mechanism is None:
+        yield from range(done + 1, stage.steps + 1)
+        return
+    assert plan.metering
+    before = sum(other.steps for other in plan.stages[: plan.stages.index(stage)] if other.mechanism)
+    ledger = Ledger(plan.metering.ledger, create=False) if dist.get_rank() == 0 else None
+    while True:
+        lease = ledger and ledger.lease_step(plan.metering.charge_id, before + stage.steps)
+        shared = torch.tensor(lease or 0, device=device)
+        dist.broadcast(shared, src=0)
+        if not shared:
+            return
+        if int(shared) - before <= done:
+            raise PrivRayError("the ledger has fewer steps on record than this run has taken; is it an old copy?")
+        done = int(shared) - before
+        yield done

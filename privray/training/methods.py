@@ -1,0 +1,131 @@
+"""What a method adds to the one loop: which rows a step takes, its gradient, and which metrics may go out."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from privray.mechanisms.coefficients import CoefficientPlan
+from privray.mechanisms.dp_sgd import DpSgdPlan, PoissonBatches
+from privray.models.packing import TokenPair
+from privray.privacy.coins import Coins
+from privray.privacy.noise import Noise
+from privray.runtime.errors import PrivRayError
+from privray.training import objectives
+from privray.training.clipping import Clipper, Losses
+from privray.training.plan import Stage, TrainingPlan
+from privray.training.sampling import ShuffledBatches, steps_per_epoch
+from privray.training.sharding import ShardedModel, local, whole
+
+MAX_GRADIENT_NORM = 1.0
+
+
+class Method:
+    """Shuffled batches and plain gradients, for data that needs no more noise or is given no privacy."""
+
+    # `None` lets every metric out.
+    publishable: ClassVar[set[str] | None] = None
+
+    def __init__(self, plan: TrainingPlan, stage: Stage, model: ShardedModel, rows: int) -> None:
+        self.plan, self.stage, self.model, self.rows = plan, stage, model, rows
+        self.batch: Callable[[int], NDArray[np.int64]] = ShuffledBatches(rows, plan.batch_size, plan.seed)
+
+    def first_visits(self) -> Iterator[NDArray[np.int64]]:
+        """Every row that the stage trains on, once, in the batch that first takes it."""
+        return map(self.batch, range(1, steps_per_epoch(self.rows, self.plan.batch_size) + 1))
+
+    def preference_losses(self, h: Tensor, second_won: Tensor) -> Tensor:
+        if self.stage.objective == "dpo":
+            return objectives.dpo_loss(h)
+        loss = objectives.unbiased_loss if self.stage.objective == "unbiased" else objectives.likelihood_loss
+        return loss(h, self.plan.flip_probability)
+
+    def set_gradient(self, step: int, pairs: Sequence[TokenPair], losses: Losses) -> dict[str, float]:
+        total = torch.zeros((), device=self.model.device)
+        for indexes, log_probs in self.model.rows(pairs):
+            loss = losses(indexes, log_probs).sum()
+            # FSDP averages over workers, and the mean wanted is over the batch's pairs.
+            (loss * self.model.workers / len(pairs)).backward()
+            total += loss.detach()
+        dist.all_reduce(total)
+        norm = float(whole(torch.nn.utils.clip_grad_norm_(self.model.trainable.values(), MAX_GRADIENT_NORM)))
+        if not math.isfinite(norm):
+            raise PrivRayError(f"training diverged at {self.stage.name} step {step}; lower --learning-rate")
+        return {"loss": float(total) / len(pairs), "gradient_norm": norm}
+
+    def _noise(self, purpose: str) -> Noise:
+        """Each worker's is its own, under a key that is never stored or sent."""
+        assert self.plan.metering
+        return Noise(self.plan.metering.test_coins or Coins(), f"{purpose}/{self.model.rank}")
+
+
+class PerturbedCoefficients(Method):
+    """Duchi or Piecewise. The text is public, so sizes and timings are too."""
+
+    publishable: ClassVar = {"learning_rate", "pairs_per_second", "peak_memory_bytes", "reference_seconds"}
+
+    def set_gradient(self, step: int, pairs: Sequence[TokenPair], losses: Losses) -> dict[str, float]:
+        self._draws = self._noise(f"coefficients/{step}")
+        return super().set_gradient(step, pairs, losses)
+
+    def preference_losses(self, h: Tensor, second_won: Tensor) -> Tensor:
+        """Worth DPO's loss, but with the perturbed coefficient for its slope along the text-ordered margin."""
+        assert isinstance(self.stage.mechanism, CoefficientPlan)
+        sign = torch.where(second_won, -1.0, 1.0)
+        slopes = (-sign * torch.sigmoid(-h.detach())).double().cpu().numpy()
+        perturbed = torch.from_numpy(self.stage.mechanism.perturb(slopes, self._draws)).to(h)
+        return objectives.dpo_loss(h.detach()) + perturbed * sign * (h - h.detach())
+
+
+class DpSgd(Method):
+    """Poisson batches, clipped pairs and Gaussian noise. Even a batch's size and its timing are secret."""
+
+    publishable: ClassVar = {"learning_rate"}
+
+    def __init__(self, plan: TrainingPlan, stage: Stage, model: ShardedModel, rows: int) -> None:
+        super().__init__(plan, stage, model, rows)
+        assert plan.metering and isinstance(stage.mechanism, DpSgdPlan)
+        self.mechanism, metering = stage.mechanism, plan.metering
+        self.clipper = Clipper(model, self.mechanism.clip_norm, only_opacus=metering.only_opacus)
+        owners = np.load(metering.annotators) if self.mechanism.by_annotator else np.arange(rows)
+        assert len(owners) == rows
+        # Every worker must draw the same batches, so all take the first one's key.
+        key = torch.tensor(list((metering.test_coins or Coins()).key + stage.name.encode()), device=model.device)
+        dist.broadcast(key, src=0)
+        self.batch = PoissonBatches(owners, self.mechanism.sampling_rate, Coins(bytes(key.tolist())))
+
+    def first_visits(self) -> Iterator[NDArray[np.int64]]:
+        seen = np.zeros(self.rows, np.bool_)
+        for rows in map(self.batch, range(1, self.stage.steps + 1)):
+            if len(new := rows[~seen[rows]]):
+                seen[new] = True
+                yield new
+            if seen.all():
+                return
+
+    def set_gradient(self, step: int, pairs: Sequence[TokenPair], losses: Losses) -> dict[str, float]:
+        loss, norms = self.clipper.sum_into_grads(pairs, losses)
+        noise = self._noise(f"gradient/{self.stage.name}/{step}")
+        for weight in self.model.trainable.values():
+            # Shards do not overlap, so each coordinate gets its noise once, however many workers there are.
+            assert weight.grad is not None
+            noise.add_gaussian(local(weight.grad), self.mechanism.noise_multiplier * self.clipper.clip_norm)
+            local(weight.grad).div_(self.plan.batch_size)
+        finite = norms.isfinite()
+        clipped = norms[finite] > self.clipper.clip_norm
+        sums = torch.stack([part.double().sum() for part in (finite, loss[finite], norms[finite], clipped)])
+        dist.all_reduce(sums)
+        count, *totals = sums.tolist()
+        means = zip(("loss", "mean_pair_norm", "clipped_share"), totals, strict=True)
+        sizes = {"batch_size": len(pairs), "non_finite_pairs": len(pairs) - int(count)}
+        return sizes | {name: total / count for name, total in means if count}
+
+
+def method_for(plan: TrainingPlan, stage: Stage, model: ShardedModel, rows: int) -> Method:
+    kinds: dict[type, type[Method]] = {DpSgdPlan: DpSgd, CoefficientPlan: PerturbedCoefficients, type(None): Method}
+    return kinds[type(stage.mechanism)](plan, stage, model, rows)

@@ -1,0 +1,51 @@
+"""Clipping's slow, obvious twin: a plain loop over pairs."""
+
+import torch
+
+from privray.models.scorer import Scorer
+from privray.training.clipping import Clipper
+from privray.training.objectives import dpo_loss
+from privray.training.sharding import ShardedModel, whole
+from tests import tiny
+
+
+def loss_of(log_probs):
+    """DPO's against a reference of zeros, or SFT's if there is one response."""
+    return dpo_loss(0.1 * (log_probs[:, 0] - log_probs[:, 1])) if log_probs.shape[1] == 2 else -log_probs[:, 0]
+
+
+def build(name, lora=False, **changes):
+    model = tiny.model(name, **changes)
+    return tiny.with_lora(model) if lora else model
+
+
+def norm_of(tensors):
+    return float(sum(tensor.double().square().sum() for tensor in tensors.values()) ** 0.5)
+
+
+def plain_sum(model, pairs):
+    """The clipped sum, each pair's norm, and the clip norm, which is set so that some pairs pass it and some not."""
+    each = [tiny.gradients(model, loss_of(tiny.naive_log_probs(model, [pair])).sum()) for pair in pairs]
+    norms = [norm_of(gradient) for gradient in each]
+    clip_norm = 0.9 * sorted(norms)[len(norms) // 2]
+    factors = [min(1, clip_norm / norm) if norm else 1 for norm in norms]
+    total = {name: sum(f * gradient[name] for f, gradient in zip(factors, each, strict=True)) for name in each[0]}
+    return total, norms, clip_norm
+
+
+def clipper_for(model, clip_norm, *, packed=True, opacus=False, recompute=False, dtype=torch.float32, row_tokens=60):
+    device = torch.device("cuda" if torch.distributed.get_backend() == "nccl" else "cpu")
+    sharded = ShardedModel(Scorer(model, packed=packed and not opacus), device, dtype, row_tokens, recompute)
+    return Clipper(sharded, clip_norm, only_opacus=opacus)
+
+
+def clipped_sum(clipper, pairs, losses=lambda _, log_probs: loss_of(log_probs)):
+    clipper.sum_into_grads(pairs, losses)
+    return {name: whole(weight.grad).cpu() for name, weight in clipper.model.trainable.items()}
+
+
+def check(name, lora=False, count=6, tolerance=1e-4, changes=None, **settings):
+    pairs = tiny.random_pairs(count, seed=1)
+    expected, _, clip_norm = plain_sum(build(name, lora, **changes or {}), pairs)
+    clipper = clipper_for(build(name, lora, **changes or {}), clip_norm, packed=name in tiny.PACKED, **settings)
+    tiny.assert_same(clipped_sum(clipper, pairs), expected, tolerance)

@@ -1,0 +1,156 @@
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks import opacus_peer
+from privray import InputError
+from privray.mechanisms import pair_gradients, taps
+from privray.models.packing import TokenPair
+from privray.training import clipping
+from tests import tiny
+from tests.clipped import build, check, clipped_sum, clipper_for, loss_of, norm_of, plain_sum
+from tests.workers import on_workers
+
+CLIPPABLE = [name for name in tiny.CONFIGS if name != "recurrent"]
+FORMS = {"ghost": 0, "whole": 1e9}
+
+
+@pytest.fixture(params=FORMS)
+def either_form(request, monkeypatch):
+    monkeypatch.setattr(pair_gradients, "_DENSE_BONUS", FORMS[request.param])
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("name", CLIPPABLE)
+def test_the_sum_equals_a_plain_loop_over_pairs(name, lora, either_form, process_group):
+    check(name, lora)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_neox", "qwen3"])
+@pytest.mark.parametrize(
+    "settings", [{"recompute": True}, {"opacus": True}, {"dtype": torch.bfloat16, "tolerance": 0.08}], ids=str
+)
+def test_checkpointing_opacus_and_bf16_give_the_same_sum(name, settings, process_group):
+    check(name, **settings)
+    check(name, lora=True, **settings)
+
+
+def test_the_padding_token_gets_no_gradient_as_in_autograd(process_group):
+    check("llama-untied", changes={"pad_token_id": int(tiny.random_pairs(1, seed=1)[0].prompt[0])})
+
+
+def test_sft_clips_a_prompt_with_its_one_response(either_form, process_group):
+    pairs = [TokenPair(pair.prompt, pair.responses[:1]) for pair in tiny.random_pairs(6)]
+    expected, _, clip_norm = plain_sum(build("llama"), pairs)
+    tiny.assert_same(clipped_sum(clipper_for(build("llama"), clip_norm), pairs), expected)
+
+
+def check_against_opacus(name, lora, mode):
+    pairs = tiny.random_pairs(5, seed=2)
+    clip_norm, model = plain_sum(build(name, lora), pairs)[2], build(name, lora)
+    peer = opacus_peer.OpacusTrainer(model, mode, clip_norm, 0, len(pairs))
+    for rows in (pairs[:2], pairs[2:]):
+        peer.add(loss_of(opacus_peer.log_probs(peer.model, rows, share_prompt=lora)), is_last=len(rows) == 3)
+    expected = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+    tiny.assert_same(clipped_sum(clipper_for(build(name, lora), clip_norm), pairs), expected)
+
+
+OPACUS_CASES = [
+    ("llama", False, "hooks"),
+    ("llama", False, "fast"),
+    ("llama", True, "ghost"),
+    ("mistral", False, "ghost"),
+    ("gpt_neox", False, "hooks"),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize(("name", "lora", "mode"), OPACUS_CASES)
+def test_the_sum_equals_opacuss(name, lora, mode, process_group):
+    check_against_opacus(name, lora, mode)
+
+
+def check_a_broken_pair(poison, **settings):
+    pairs, clipper = tiny.random_pairs(5), clipper_for(build("llama"), 0.01, row_tokens=999, **settings)
+
+    def losses(indexes, log_probs):
+        return loss_of(log_probs) * torch.tensor([poison if index == 4 else 1.0 for index in indexes])
+
+    tiny.assert_same(clipped_sum(clipper, pairs, losses), clipped_sum(clipper, pairs[:4], losses))
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf"), 1e38])
+@pytest.mark.parametrize("settings", [{}, {"recompute": True}, {"opacus": True}], ids=str)
+def test_a_non_finite_pair_counts_as_zero_and_spares_its_row(poison, settings, either_form, process_group):
+    check_a_broken_pair(poison, **settings)
+
+
+def test_a_pair_whose_activations_are_nan_counts_as_zero(either_form, process_group):
+    model, pairs = build("llama-untied"), tiny.random_pairs(4)
+    unused = min(set(range(100, 600)) - {t for pair in pairs for part in (pair.prompt, *pair.responses) for t in part})
+    model.get_input_embeddings().weight.data[unused] = torch.nan
+    broken = TokenPair(np.append(pairs[0].prompt, np.int32(unused)), pairs[0].responses)
+    clipper = clipper_for(model, 0.01, row_tokens=999)
+    tiny.assert_same(clipped_sum(clipper, [*pairs[:2], broken, *pairs[2:]]), clipped_sum(clipper, pairs))
+
+
+_TOKENS = st.lists(st.integers(0, 5), min_size=1, max_size=12).map(lambda ids: np.array(ids, np.int32))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_adding_any_pair_moves_the_sum_by_at_most_the_clip_norm(name, either_form, process_group):
+    clipper, others, moves = clipper_for(build(name), 1e-3), tiny.random_pairs(3), []
+    before = clipped_sum(clipper, others)
+
+    # So few distinct tokens make repeats, shared starts and nearly equal responses common.
+    @settings(max_examples=25)
+    @given(_TOKENS, _TOKENS, _TOKENS, st.sampled_from([1.0, 1e6]))
+    def move(prompt, first, second, scale):
+        def losses(indexes, log_probs):
+            return loss_of(log_probs) * torch.tensor([scale if index == 3 else 1.0 for index in indexes])
+
+        after = clipped_sum(clipper, [*others, TokenPair(prompt, (first, second))], losses)
+        moves.append(norm_of({key: after[key] - before[key] for key in before}))
+
+    move()
+    assert 0.999e-3 < max(moves) <= 1e-3
+
+
+def on_two_workers(_):
+    # Tiny weights would all take the once-a-step exchange.
+    clipping._SMALL = 1200
+    for name, lora in product(CLIPPABLE, [False, True]):
+        check(name, lora)
+    for case in OPACUS_CASES:
+        check_against_opacus(*case)
+    for name in ("llama", "gpt2"):
+        check(name, opacus=True)
+        check(name, recompute=True)
+    check("llama", count=1, changes={"vocab_size": 601})
+    check("llama", lora=True, recompute=True, dtype=torch.bfloat16, tolerance=0.08)
+    check_a_broken_pair(float("nan"))
+    assert norm_of(clipped_sum(clipper_for(build("llama"), 1), [])) == 0
+
+
+def test_two_workers_give_the_same_sums_with_unequal_and_empty_shares(tmp_path):
+    on_workers(2, on_two_workers, tmp_path)
+
+
+def test_layers_go_to_opacus_or_are_refused_by_name():
+    assert taps.layers_for_opacus(build("soft-capped")) == ["Gemma2RMSNorm"]
+    assert not any(taps.layers_for_opacus(build(name)) for name in tiny.PACKED)
+    taps.require_clippable(build("soft-capped"), only_opacus=False)
+    with pytest.raises(InputError, match=r"layers\.0\.mixer \(MambaMixer\)"):
+        taps.require_clippable(build("recurrent"), only_opacus=False)
+
+
+def test_a_weight_that_is_read_behind_its_layers_back_is_refused():
+    model = build("mistral")
+    mlp = model.model.layers[1].mlp
+    mlp.forward = lambda hidden: mlp.up_proj(hidden) @ mlp.down_proj.weight.T + mlp.gate_proj(hidden).mean()
+    with pytest.raises(InputError, match=r"layers\.1\.mlp\.down_proj"):
+        taps.require_clippable(model, only_opacus=False)
