@@ -1,7 +1,7 @@
 """What each method learns of a preference planted on real text: "the reply that asks a question wins".
 
 The text is the shortest HH exchanges in which exactly one reply has a question mark. Held-out pairs
-have other prompts. The private methods share one release, and every setting is the default.
+have other prompts. `privdpo` and `rr` share one release. Settings are the defaults, unless given here.
 """
 
 import os
@@ -19,6 +19,10 @@ METHODS: dict[str, dict[str, Any]] = {
     "privdpo-lora": {"lora": True},
     "rr": {"method": "rr"},
     "dpo": {"method": "dpo"},
+    "duchi": {"method": "duchi"},
+    "piecewise": {"method": "piecewise"},
+    "dp-sgd": {"method": "dp-sgd"},
+    "dp-sgd-lora": {"method": "dp-sgd", "lora": True},
 }
 
 
@@ -39,6 +43,8 @@ def main() -> None:
     parser.add_argument("--train", type=int, default=500)
     parser.add_argument("--held-out", type=int, default=150)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--learning-rate", type=float)
+    parser.add_argument("--clip-norm", type=float)
     options = parser.parse_args()
     rows, raw, table = planted_pairs(options.train + options.held_out), {}, []
     with tempfile.TemporaryDirectory() as name:
@@ -48,8 +54,11 @@ def main() -> None:
         held_out = common.write_jsonl(folder / "held-out.jsonl", rows[: options.held_out])
         privray.release(train, epsilon=options.epsilon, out=folder / "votes")
         for method in options.methods:
-            data, out = train if method == "dpo" else folder / "votes", folder / method
-            privray.align(data, model=options.model, validation_pairs=0, out=out, **METHODS[method])
+            settings = METHODS[method] | {"learning_rate": options.learning_rate, "clip_norm": options.clip_norm}
+            is_released = settings.get("method") in (None, "rr")
+            data, out = folder / "votes" if is_released else train, folder / method
+            epsilon = None if method == "dpo" else options.epsilon
+            privray.align(data, model=options.model, epsilon=epsilon, validation_pairs=0, out=out, **settings)
             found = raw[method] = privray.evaluate(out, data=held_out)
             accuracy = "{:.1%} ({:.1%}–{:.1%})".format(found["reward_accuracy"], *found["reward_accuracy_interval"])
             margin = "{:.2f} ({:.2f}–{:.2f})".format(found["reward_margin"], *found["reward_margin_interval"])

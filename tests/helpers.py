@@ -85,3 +85,12 @@ def command(*words):
 
 def run_command(*words):
     return subprocess.run(command(*words), capture_output=True, text=True, timeout=900)
+
+
+def files_holding(folder, *texts):
+    """Looks inside Parquet's compression too."""
+
+    def content(path):
+        return str(pq.read_table(path).to_pylist()).encode() if path.suffix == ".parquet" else path.read_bytes()
+
+    return [path for path in folder.rglob("*") if path.is_file() and any(t.encode() in content(path) for t in texts)]

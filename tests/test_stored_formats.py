@@ -32,6 +32,12 @@ def test_the_ledger_still_knows_its_data(stored, capsys):
     assert "released before" in capsys.readouterr().err
 
 
+def test_a_ledger_with_no_table_of_steps_pays_for_dp_sgd(stored, without_ray):
+    options = {"model": stored / "base", "method": "dp-sgd", "epsilon": 1, "max_steps": 1, "out": stored / "run"}
+    privray.align(stored / "votes.jsonl", **options)
+    assert privray.verify(stored / "run")["charge_checked"] and privray.verify(stored / "release")["charge_checked"]
+
+
 def test_a_checkpoint_resumes(stored, without_ray):
     out = stored / "unfinished"
     first_step = read_jsonl(out / "metrics.jsonl")[0]

@@ -43,6 +43,10 @@ def saved_options(options: AlignOptions, out: Path) -> AlignOptions:
         raise InputError(f"the run in {out} began with other data; --resume goes on with the same")
     local = Path(options.model).expanduser().resolve()
     same_model = saved.model in (options.model, str(local), str(local / "model"))
+    if saved.method == "dp-sgd" and (options.batch_size or 0) > (saved.batch_size or 0):
+        # A batch larger than the data was cut down to it.
+        is_whole = read_receipt(out).parameters["sampling_rate"] == 1
+        options = options.model_copy(update={"batch_size": saved.batch_size}) if is_whole else options
     for name in sorted(options.model_fields_set - {*_FREE_ON_RESUME, "data", "out", "revision"}):
         if not (same_model if name == "model" else getattr(options, name) == getattr(saved, name)):
             raise InputError(

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from privray.models.scorer import Scorer
 from privray.training.sharding import ShardedModel, whole
-from tests import tiny
+from tests import clipped, tiny
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 
@@ -27,3 +27,21 @@ def test_gradients_on_a_gpu_equal_the_naive_ones(name, dtype, tolerance):
     for _, log_probs in model.rows(pairs):
         log_probs.sum().backward()
     tiny.assert_same({key: whole(weight.grad) for key, weight in model.trainable.items()}, expected, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.08)])
+@pytest.mark.parametrize("name", tiny.PACKED)
+def test_clipped_sums_on_a_gpu_equal_a_plain_loop(name, dtype, tolerance):
+    clipped.check(name, dtype=dtype, tolerance=tolerance)
+    clipped.check(name, lora=True, recompute=True, dtype=dtype, tolerance=tolerance)
+
+
+def test_noise_on_a_gpu_is_the_cpus():
+    pytest.importorskip("cryptography")
+    from privray.privacy.coins import Coins
+    from privray.privacy.noise import Noise
+
+    tensors = [torch.zeros(100_000, device=device) for device in ("cpu", "cuda")]
+    for tensor in tensors:
+        Noise(Coins(b"k"), "a").add_gaussian(tensor, 2)
+    torch.testing.assert_close(tensors[1].cpu(), tensors[0])

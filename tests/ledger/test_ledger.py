@@ -145,3 +145,17 @@ def test_a_newer_or_broken_ledger_is_refused(tmp_path):
     with pytest.raises(PrivRayError) as raised:
         Ledger(f"postgresql://me:hunter2@/db?host={tmp_path}")
     assert "hunter2" not in str(raised.value)
+
+
+def test_racing_clients_lease_each_paid_step_once(location):
+    ledger = Ledger(location)
+    request = {"account": None, "text_digest": b"d", "idempotency_key": "k", "mechanism": "m", "output": "o"}
+    charge = ledger.reserve(cost("1"), steps=20, **request)
+    with pytest.raises(InputError, match="no committed charge"):
+        ledger.lease_step(charge.id, 99)
+    ledger.commit(charge.id)
+    assert [ledger.lease_step(charge.id, 2) for _ in range(3)] == [1, 2, None]
+    ledger.reserve(cost("1"), steps=50, **request)
+    with ThreadPoolExecutor(8) as pool:
+        leases = list(pool.map(lambda _: Ledger(ledger.location).lease_step(charge.id, 99), range(30)))
+    assert sorted(filter(None, leases)) == list(range(3, 21))

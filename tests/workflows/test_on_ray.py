@@ -17,7 +17,17 @@ from privray.models.token_store import TokenStore
 from privray.runtime.cluster import connect
 from privray.training import preparation
 from tests import tiny
-from tests.helpers import HELD_OUT, command, read_jsonl, released, run_command, write_jsonl
+from tests.helpers import (
+    HELD_OUT,
+    SAMPLE,
+    align_with,
+    command,
+    files_holding,
+    read_jsonl,
+    released,
+    run_command,
+    write_jsonl,
+)
 
 
 def weights(run):
@@ -67,6 +77,16 @@ def test_a_killed_command_resumes_to_the_same_weights_and_is_charged_once(tiny_m
     assert privray.verify(out)["ok"]
     privray.align(out, model=tiny_model, epochs=6, batch_size=4, workers=2, out=tmp_path / "whole")
     tiny.assert_same(weights(out), weights(tmp_path / "whole"), tolerance=0)
+
+
+def test_dp_sgd_on_two_workers_learns_and_leaves_no_text_with_ray(tiny_model, tmp_path):
+    rows = [row | {"prompt": f"zebrafish {row['prompt']}"} for row in read_jsonl(SAMPLE)]
+    data, out = write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "run"
+    result = align_with(b"k", data, out, model=tiny_model, method="dp-sgd", epsilon=8, max_steps=12, workers=2)
+    assert privray.evaluate(out, data=HELD_OUT)["reward_accuracy"] > 0.8
+    assert privray.verify(out)["ok"] and len(read_jsonl(out / "metrics.jsonl")) == result["parameters"]["steps"]
+    [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
+    assert not files_holding(Path(raylet.environ()["HOME"], "ray"), "zebrafish")
 
 
 def test_a_workers_failure_comes_back_as_one_line(tiny_model, tmp_path):

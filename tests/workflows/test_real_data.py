@@ -12,7 +12,14 @@ from tests.helpers import chat, real_data, run_command
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "flags"),
-    [("hh_*", "--workers 1"), ("tldr_*", "--workers 2 --annotator-column worker --max-per-annotator 5")],
+    [
+        ("hh_*", "--workers 1"),
+        ("tldr_*", "--workers 2 --annotator-column worker --max-per-annotator 5"),
+        ("hh_*", "--method dp-sgd --workers 2"),
+        ("ukpconvarg1_*", "--method dp-sgd --annotator-column worker --lora"),
+        ("hh_*", "--method duchi"),
+        ("tldr_*", "--method piecewise"),
+    ],
 )
 def test_the_command_runs_and_plain_transformers_loads_the_result(files, flags, tmp_path):
     model, out = "EleutherAI/pythia-70m", tmp_path / "run"

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from privray.privacy import noise
+from privray.privacy.coins import Coins
+from privray.privacy.noise import Noise
+
+
+def draws(count, purpose="a", key=b"k", std=1.0):
+    tensor = torch.zeros(count, dtype=torch.float64)
+    Noise(Coins(key), purpose).add_gaussian(tensor, std)
+    return tensor.numpy()
+
+
+def test_draws_are_independent_gaussians_of_the_given_scale():
+    found = draws(1_000_000, std=3)
+    assert stats.kstest(found, stats.norm(scale=3).cdf).pvalue > 1e-3
+    assert found.std() == pytest.approx(3, rel=3e-3)
+    assert len(np.unique(found)) == len(found)
+    for lag in (1, 2, noise._BLOCK["cpu"]):
+        assert abs(np.corrcoef(found[:-lag], found[lag:])[0, 1]) < 5e-3
+
+
+def test_tails_that_are_drawn_again_keep_the_distribution(monkeypatch):
+    monkeypatch.setattr(noise, "TAILS", 0.3)
+    assert stats.kstest(draws(300_000), "norm").pvalue > 1e-3
+
+
+def test_the_key_and_the_purpose_each_give_another_stream():
+    base = draws(20_000)
+    assert (draws(20_000) == base).all()
+    for other in (draws(20_000, purpose="b"), draws(20_000, key=b"l")):
+        assert abs(np.corrcoef(base, other)[0, 1]) < 0.03
+
+
+def test_torchs_seed_has_no_say():
+    seen = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        seen.append(Noise(Coins(), "a").noised(np.zeros(8), 1))
+    assert (seen[0] != seen[1]).all()
+
+
+def test_uniform_draws_are_uniform_and_never_zero():
+    found = Noise(Coins(b"k"), "a").uniform(200_000)
+    assert 0 < found.min() <= found.max() <= 1
+    assert stats.kstest(found, "uniform").pvalue > 1e-3
