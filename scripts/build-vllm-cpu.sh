@@ -50,4 +50,5 @@ if [ ! -e "$library" ]; then
   g++ -shared -fopenmp ./*.o -L"$packages/torch/lib" -ltorch -ltorch_cpu -lc10 -lnuma -o built.so
   install -D built.so "$library"
 fi
-cp "$library" "$packages/vllm/_C_AVX2.abi3.so"
+# vLLM picks a name by the CPU, and the AVX2 code runs on those with AVX-512 too.
+for name in _C _C_AVX2 _C_AVX512; do cp "$library" "$packages/vllm/$name.abi3.so"; done
