@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from privray.data.pairs import Comparison
 from privray.data.selection import PrivatePairs
 from privray.data.snapshot import BUCKETS, MESSAGES, Run, bucket_of, load_text
-from privray.runtime.cluster import map_shards
+from privray.runtime.shards import map_shards
 
 PAIRS = "pairs"
 _PART_CHARACTERS = 32 << 20

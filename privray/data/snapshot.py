@@ -20,8 +20,8 @@ from privray.data.pairs import BROKEN_UNICODE, EMPTY_PROMPT, Comparison, Skip, V
 from privray.data.reader import Entry, Reader, listing
 from privray.data.rows import MAX_ROW_BYTES, TOO_LARGE, bad_row
 from privray.data.sources import Shard, split
-from privray.runtime.cluster import map_shards
 from privray.runtime.errors import InputError
+from privray.runtime.shards import map_shards
 
 # Below this, starting Ray costs more time than it saves.
 DIRECT_BYTES = 512 << 20

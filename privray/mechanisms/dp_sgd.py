@@ -28,6 +28,10 @@ def default_batch_size(records: int) -> int:
     return min(records, max(16, min(4096, records // 10)))
 
 
+def record_unit(by_annotator: bool) -> Unit:
+    return Unit.ANNOTATOR_RECORDS if by_annotator else Unit.RECORD
+
+
 def record_claim(epsilon: float, delta: float, by_annotator: bool) -> str:
     subject = "All that each annotator gave: their" if by_annotator else "Each record: its"
     return (
@@ -86,8 +90,7 @@ class DpSgdPlan:
 
     @property
     def guarantee(self) -> Guarantee:
-        unit = Unit.ANNOTATOR_RECORDS if self.by_annotator else Unit.RECORD
-        return Guarantee(unit, as_typed(self.epsilon), as_typed(self.delta))
+        return Guarantee(record_unit(self.by_annotator), as_typed(self.epsilon), as_typed(self.delta))
 
     @property
     def events(self) -> list[Gaussian]:

@@ -3,33 +3,30 @@
 import atexit
 import logging
 import os
-import pickle
 import secrets
 import shutil
 import site
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
 
 from privray.runtime.errors import PrivRayError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
 }
 _ONE_MACHINE = {
     # Despite its name, this makes Ray use 127.0.0.1 and not aim a socket at a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
     # It watches for nodes being drained, and costs seconds to start. One machine has none.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
 }
@@ -92,37 +89,3 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
-
-
-def map_shards(function: Callable[[Item], Result], shards: Sequence[Item], *, on_ray: bool) -> list[Result]:
-    """Apply a plain function to each shard, here or through Ray Data. Results keep the shards' order."""
-    if not on_ray:
-        return [function(shard) for shard in shards]
-    connect()
-    import pyarrow as pa
-    import ray.data
-
-    context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = False
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-
-    def run(batch: pa.Table) -> pa.Table:
-        # Ray logs the cells of a column whose type surprises it, and every exception that it sees,
-        # so results and expected errors both travel as opaque bytes.
-        outcomes = []
-        for index, shard in map(pickle.loads, batch["item"].to_pylist()):
-            try:
-                outcomes.append(pickle.dumps((index, function(shard))))
-            except (PrivRayError, OSError) as error:
-                outcomes.append(pickle.dumps((index, error)))
-        return pa.table({"outcome": pa.array(outcomes, pa.large_binary())})
-
-    items = [pickle.dumps(item) for item in enumerate(shards)]
-    dataset = ray.data.from_items(items, override_num_blocks=len(items))
-    results: dict[int, Any] = {}
-    for row in dataset.map_batches(run, batch_size=None, batch_format="pyarrow").iter_rows():
-        index, outcome = pickle.loads(row["outcome"])
-        if isinstance(outcome, Exception):
-            raise outcome
-        results[index] = outcome
-    return [results[index] for index in range(len(shards))]

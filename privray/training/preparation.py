@@ -12,8 +12,8 @@ from privray.data.pair_files import count_rows, part_files, read_part
 from privray.models.source import ModelSource
 from privray.models.token_store import write_tokens
 from privray.models.tokenizing import PairEncoder, load_tokenizer
-from privray.runtime.cluster import map_shards
 from privray.runtime.console import say, warn
+from privray.runtime.shards import map_shards
 
 # Fewer than these are tokenised before Ray Data's workers could import a tokenizer.
 DIRECT_PAIRS = 20_000
