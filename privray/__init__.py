@@ -1,7 +1,7 @@
 """Align language models with people's preferences without exposing those people.
 
-The public API is the names in `__all__`. Each function mirrors a command: it takes the command's flags
-as keywords and returns what `--json` prints. Everything in the subpackages may change.
+The public API is the names in `__all__`. Each function but `rewards` mirrors a command: it takes the
+command's flags as keywords and returns what `--json` prints. Everything in the subpackages may change.
 """
 
 from importlib import import_module
@@ -20,7 +20,9 @@ __all__ = [
     "inspect",
     "plan",
     "release",
+    "rewards",
     "submit",
+    "synth",
     "verify",
 ]
 

@@ -34,6 +34,35 @@ def tiny_model(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("tiny"), "llama")
 
 
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture
+def server():
+    from tests.chat_server import ChatServer
+
+    with ChatServer() as running:
+        yield running
+
+
+@pytest.fixture
+def without_pools(monkeypatch):
+    """Runs the real engine and scorer in this process, since each actor takes seconds to start."""
+    from privray.runtime.capacity import Capacity
+    from privray.synthesis import pools
+
+    def stream(shards, generator, scorer, _pools, drop_cut_off):
+        engine, model = generator.start(), scorer()
+        return (pools._score(drop_cut_off, model, pools._generate(engine, shard)) for shard in shards)
+
+    monkeypatch.setattr("privray.workflows.generating.find_capacity", lambda: Capacity([({"CPU": 2}, 1)]))
+    monkeypatch.setattr("privray.workflows.generating.stream", stream)
+
+
 @pytest.fixture
 def process_group():
     import torch.distributed as dist

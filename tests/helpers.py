@@ -11,8 +11,8 @@ from privray.data.pairs import Skip, Vote
 from privray.data.reader import Reader
 from privray.data.sources import find_files
 from privray.privacy.coins import Coins
-from privray.workflows import align, release
-from privray.workflows.options import AlignOptions, ReleaseOptions
+from privray.workflows import align, release, synth
+from privray.workflows.options import AlignOptions, ReleaseOptions, SynthOptions
 
 ROOT = Path(__file__).parents[1]
 SAMPLE, HELD_OUT = ROOT / "examples/help_desk.jsonl", ROOT / "examples/help_desk_held_out.jsonl"
@@ -77,6 +77,15 @@ def release_with(key, data, out, **options):
 
 def align_with(key, data, out, **options):
     return align.run(AlignOptions.parse(data=data, out=out, **options), Coins(key))
+
+
+def synth_with(key, data, out, **options):
+    return synth.run(SynthOptions.parse(data=data, out=out, **options), Coins(key))
+
+
+def write_prompts(path, count):
+    path.write_text("".join(f"public question {n}\n" for n in range(count)))
+    return path
 
 
 def command(*words):

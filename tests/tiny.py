@@ -122,3 +122,18 @@ def assert_same(ours, theirs, tolerance=1e-4):
     assert scale > 0
     for name in theirs:
         torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=tolerance * scale, msg=name)
+
+
+def save_encoder(folder):
+    """A random sentence encoder, with a window of 64 tokens. Its embeddings tell which words a text has."""
+    from sentence_transformers import SentenceTransformer
+    from transformers import AutoModel
+
+    torch.manual_seed(0)
+    settings = _SIZES | {"num_hidden_layers": 1, "intermediate_size": 48, "max_position_embeddings": 64}
+    AutoModel.from_config(AutoConfig.for_model("bert", vocab_size=VOCABULARY, **settings)).save_pretrained(folder)
+    words = tokenizer(template=None)
+    words.pad_token = words.eos_token
+    words.save_pretrained(folder)
+    SentenceTransformer(str(folder)).save(str(folder), create_model_card=False)
+    return folder

@@ -23,6 +23,7 @@ _COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
     "plan": (options.PlanOptions, None, "show what an ε buys, and advise on the method; spends nothing"),
     "release": (options.ReleaseOptions, "data", "randomize the votes, or derive a smaller ε from a release"),
     "align": (options.AlignOptions, "data", "train a model on preferences, privately"),
+    "synth": (options.SynthOptions, "data", "make private synthetic pairs, to share and train on for free"),
     "evaluate": (options.EvaluateOptions, "run", "measure reward accuracy and margin on held-out pairs"),
     "verify": (options.VerifyOptions, "folder", "check a receipt's ε, files and charge"),
     "submit": (options.SubmitOptions, "spec", "run a job spec"),

@@ -94,6 +94,13 @@ def _release(result: Result) -> Iterator[str]:
     yield from _guarantee(result)
 
 
+def _synth(result: Result) -> Iterator[str]:
+    yield f"Made {result['pairs']:,} pairs from {result['prompts']:,} prompts in {result['out']}."
+    yield from (f"  Dropped {count:,} because {reason}." for reason, count in result["dropped"].items())
+    yield f"Report:     {result['report']}"
+    yield from _guarantee(result)
+
+
 def _agreement(result: Result) -> Iterator[str]:
     low, high = result["reward_accuracy_interval"]
     yield f"  reward accuracy {result['reward_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
@@ -106,7 +113,9 @@ def _align(result: Result) -> Iterator[str]:
     yield f"Model:      {result['model']} ({result['mechanism']}, {result['steps']:,} steps)"
     yield f"Report:     {result['report']}"
     if validation := result["validation"]:
-        basis = "" if result["epsilon"] is None else ", estimated from released votes"
+        basis = {"dpo": "", "dpprefsyn": ", with synthetic votes"}.get(
+            result["mechanism"], ", estimated from released votes"
+        )
         yield f"On {validation['pairs']:,} held-out pairs{basis}:"
         yield from _agreement(validation)
     yield from _guarantee(result)
@@ -157,6 +166,7 @@ _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "plan": _plan,
     "release": _release,
     "align": _align,
+    "synth": _synth,
     "evaluate": _evaluate,
     "verify": _verify,
     "budget create": _account,

@@ -96,6 +96,15 @@ def from_values(prompt: Any, a: Any, b: Any, vote: Vote, system: Any = None) -> 
     return compare(with_system(history, system), a, b, vote)
 
 
+def prompt_turns(value: Any, column: str) -> Conversation:
+    """A prompt that stands alone: messages, an HH transcript or plain text."""
+    if isinstance(value, list | dict):
+        return messages(value, column)
+    if is_transcript(value):
+        return _turns(_marked(value).rstrip().removesuffix(_ASSISTANT))
+    return (("user", text(value, column)),)
+
+
 def with_system(history: Conversation, system: Any) -> Conversation:
     """A `system` column starts the conversation, unless that has a system message already."""
     content = text(system, "system")

@@ -106,9 +106,9 @@ def _comparisons(table: pa.Table) -> Iterator[tuple[Comparison, bool]]:
         yield Comparison(turns, a, b, plain), won
 
 
-def read_part(path: Path) -> Iterator[tuple[Comparison, bool]]:
+def read_part(path: Path, row_groups: list[int] | None = None) -> Iterator[tuple[Comparison, bool]]:
     """Each comparison, and whether its second response is the chosen one."""
-    for batch in pq.ParquetFile(path).iter_batches(batch_size=1024):
+    for batch in pq.ParquetFile(path).iter_batches(batch_size=1024, row_groups=row_groups):
         yield from _comparisons(pa.Table.from_batches([batch]))
 
 

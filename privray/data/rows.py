@@ -23,7 +23,7 @@ from privray.runtime.errors import InputError
 
 MAX_ROW_BYTES = 4 << 20
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB"
-_NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
+NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
 _HEADER_LINES = 30
 
 Place = tuple[str, int]  # ("line", 7) or ("row", 7)
@@ -81,7 +81,7 @@ def _json_lines(shard: Shard, file: IO[bytes]) -> Iterator[tuple[Place, Any]]:
             if text and not text.isspace():
                 yield place, parse(text)
         except UnicodeDecodeError:
-            raise bad_row(shard, place, _NOT_UTF8) from None
+            raise bad_row(shard, place, NOT_UTF8) from None
         except json.JSONDecodeError as error:
             cause = f"not a JSON object on one line ({error.msg.removesuffix(' at')}, column {error.pos + 1})"
             raise bad_row(shard, place, cause) from None
@@ -97,7 +97,7 @@ def _json_array(shard: Shard, file: IO[bytes]) -> Iterator[tuple[Place, Any]]:
         for number, row in enumerate(ijson.items(utf8, "item", use_float=True), start=1):
             yield ("row", number), row
     except UnicodeDecodeError:
-        raise InputError(f"{shard.uri}: {_NOT_UTF8}") from None
+        raise InputError(f"{shard.uri}: {NOT_UTF8}") from None
     except ijson.JSONError:
         raise bad_row(shard, ("row", number + 1), "the array is not valid JSON here") from None
 
@@ -137,7 +137,7 @@ def _table(shard: Shard, file: IO[bytes], is_header: HeaderTest) -> Iterator[tup
                 {name: revive_messages(cell) for name, cell in zip(header, cells, strict=False) if name},
             )
     except UnicodeDecodeError:
-        raise InputError(f"{shard.uri}: {_NOT_UTF8}") from None
+        raise InputError(f"{shard.uri}: {NOT_UTF8}") from None
     except csv.Error as error:
         cause = TOO_LARGE if "field limit" in str(error) else "a quoted cell is not closed properly"
         raise bad_row(shard, ("line", number), cause) from None

@@ -65,7 +65,7 @@ def _openai(row: Row, _: VoteValues) -> Iterable[Outcome]:
     return [from_values(_given(prompt), row["preferred_output"], row["non_preferred_output"], Vote.FIRST)]
 
 
-def _alpaca_prompt(row: Row) -> Conversation:
+def alpaca_prompt(row: Row) -> Conversation:
     turns = []
     for exchange in items(row.get("history"), "history"):
         if not isinstance(exchange, list) or len(exchange) != 2:
@@ -77,7 +77,7 @@ def _alpaca_prompt(row: Row) -> Conversation:
 
 
 def _alpaca(row: Row, _: VoteValues) -> Iterable[Outcome]:
-    history = [{"role": role, "content": content} for role, content in _alpaca_prompt(row)]
+    history = [{"role": role, "content": content} for role, content in alpaca_prompt(row)]
     return [from_values(history, row["chosen"], row["rejected"], Vote.FIRST)]
 
 
@@ -85,7 +85,7 @@ def _alpaca_ranked(row: Row, _: VoteValues) -> Iterable[Outcome]:
     if not isinstance(structured(row["output"]), list):
         raise RowError("'output' is one response, not a ranked list, so this is not preference data")
     ranked = enumerate(items(row["output"], "output"))
-    return [from_ranking(_alpaca_prompt(row), [(text(said, "output"), -rank) for rank, said in ranked])]
+    return [from_ranking(alpaca_prompt(row), [(text(said, "output"), -rank) for rank, said in ranked])]
 
 
 def _ultrafeedback(row: Row, _: VoteValues) -> Iterable[Outcome]:

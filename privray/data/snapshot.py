@@ -7,6 +7,7 @@ than the data. A pair's position in the index is what its coin is keyed by.
 import hashlib
 from array import array
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,9 +15,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from privray.data.pairs import BROKEN_UNICODE, EMPTY_PROMPT, Comparison, Skip, Vote
+from privray.data.pairs import BROKEN_UNICODE, EMPTY_PROMPT, Comparison, Conversation, Skip, Vote
 from privray.data.reader import Entry, Reader, listing
 from privray.data.rows import MAX_ROW_BYTES, TOO_LARGE, bad_row
 from privray.data.sources import Shard, split
@@ -71,6 +73,16 @@ class Snapshot:
         if by_annotator:
             return len(self.skipped_annotators.union(np.unique(self.index["annotator"]).tolist()))
         return len(self.index) + self.skipped.total()
+
+    def count_asked(self, prompts: Iterable[Conversation]) -> int:
+        """How many of these end with the same turn as a prompt here. The text must have been kept."""
+        wanted, found = pa.array({prompt[-1][1] for prompt in prompts}, pa.string()), set()
+        for run in self.runs:
+            with pa.OSFile(str(run.path)) as file:
+                turns = pa.ipc.open_file(file).read_all()["prompt"].combine_chunks()
+            last = pc.utf8_trim_whitespace(turns.values.field("content").take(turns.offsets.to_numpy()[1:] - 1))
+            found.update(last.filter(pc.is_in(last, wanted)).to_pylist())
+        return len(found)
 
     def text_digest(self) -> bytes:
         """Names the set of comparisons, whatever their order, shape, repeats and votes."""

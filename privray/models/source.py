@@ -11,7 +11,8 @@ from privray.runtime.errors import InputError, first_line
 from privray.runtime.storage import file_digest
 
 ADAPTER_CONFIG = "adapter_config.json"
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+# A sentence encoder keeps its last layers in folders such as `1_Pooling`.
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "[0-9]_*/*"]
 _WEIGHTS = (["model*.safetensors", "adapter_model.safetensors"], ["pytorch_model*.bin"])
 
 
@@ -70,7 +71,7 @@ def _digest(folder: Path) -> str:
     weights = next((files for patterns in _WEIGHTS if (files := _weight_files(folder, patterns))), [])
     configs = [path for name in ("config.json", ADAPTER_CONFIG) if (path := folder / name).exists()]
     if not weights or not configs:
-        raise InputError(f"--model {folder} is not a model: it needs a config.json and weights")
+        raise InputError(f"{folder} is not a model: it needs a config.json and weights")
     return "sha256:" + hashlib.sha256("".join(map(file_digest, configs + weights)).encode()).hexdigest()
 
 
@@ -99,7 +100,7 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
 
     try:
         folder = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=OnlyIfSlow
+            name, revision=revision, allow_patterns=patterns, ignore_patterns="[!0-9]*/*", tqdm_class=OnlyIfSlow
         )
     except (OSError, ValueError) as error:
         raise InputError(

@@ -57,6 +57,19 @@ class PairEncoder:
         for roles in role_orders:
             self._render((*((role, "?") for role in roles), ("assistant", "?")))
 
+    @property
+    def end_tokens(self) -> list[int]:
+        return self.tokenizer.convert_tokens_to_ids(list(self._endings))
+
+    @property
+    def next_turn(self) -> str | None:
+        """What a base model writes when it is done, since it goes on to play the user."""
+        return "\n\nHuman:" if str(self.tokenizer.chat_template).endswith(_PLAIN_TEMPLATE) else None
+
+    def prompt_tokens(self, prompt: Conversation) -> list[int]:
+        turns = tuple((role, self._as_text(content)) for role, content in prompt)
+        return self._tokenize([self._render(turns, add_generation_prompt=True)])[0]
+
     def encode(self, comparison: Comparison) -> TokenPair:
         prompt = tuple((role, self._as_text(content)) for role, content in comparison.prompt)
         texts = [self._render(prompt, add_generation_prompt=True)]

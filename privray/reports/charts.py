@@ -1,4 +1,4 @@
-"""Training curves as inline SVG."""
+"""Charts as inline SVG."""
 
 import io
 from typing import Any
@@ -7,15 +7,17 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
 
-_INK = "#2457a6"
+_INK, _CONTRAST = "#2457a6", "#d9822b"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
+    "axes.axisbelow": True,
     "grid.color": "#e8eaee",
 }
 
@@ -36,10 +38,36 @@ def training_charts(metrics: list[dict[str, Any]]) -> list[tuple[str, str]]:
     return charts
 
 
-def _axes() -> Axes:
+def synthesis_charts(
+    weights: NDArray[np.float64], measures: NDArray[Any], kept: NDArray[np.bool_]
+) -> list[tuple[str, str]]:
+    with rc_context(_STYLE):
+        shares = _axes("cluster")
+        shares.bar(np.arange(len(weights)) + 1, weights, color=_INK)
+        shares.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        gaps = {"kept": measures["gap"][kept], "dropped": measures["gap"][~kept]}
+        lengths = {side: measures[side][kept] for side in ("chosen", "rejected")}
+        return [
+            ("Cluster weights", _svg(shares)),
+            ("Reward gaps", _histogram(gaps, "reward of chosen, less rejected", stacked=True)),
+            ("Lengths", _histogram(lengths, "characters", stacked=False)),
+        ]
+
+
+def _histogram(series: dict[str, NDArray[Any]], label: str, stacked: bool) -> str:
+    axes = _axes(label, whole_numbers=False)
+    axes.hist(list(series.values()), 20, label=list(series), color=[_INK, _CONTRAST], stacked=stacked)
+    axes.set_ylabel("pairs")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(frameon=False)
+    return _svg(axes)
+
+
+def _axes(label: str = "step", whole_numbers: bool = True) -> Axes:
     axes = Figure(figsize=(4.6, 2.7), layout="constrained").subplots()
-    axes.set_xlabel("step")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_xlabel(label)
+    if whole_numbers:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return axes
 
 

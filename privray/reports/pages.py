@@ -1,12 +1,16 @@
-"""READMEs, model cards and `report.html`. They see only a receipt and published metrics."""
+"""READMEs, model cards and `report.html`. They see only a receipt and what is published."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from privray.models.rewards import Rewards
 from privray.privacy.receipt import Receipt
+from privray.synthesis.output import Summary
 
 Metrics = list[dict[str, Any]]
 
@@ -33,6 +37,28 @@ def write_run_pages(folder: Path, receipt: Receipt, metrics: Metrics) -> None:
     _write(folder / "report.html", "report.html", receipt, metrics, charts=training_charts(metrics))
 
 
+def write_synthesis_pages(folder: Path, receipt: Receipt, rewards: Rewards, summary: Summary) -> None:
+    from privray.reports.charts import synthesis_charts
+
+    clusters = []
+    for number, weight in enumerate(rewards.weights):
+        own = summary.measures["cluster"] == number
+        gaps = summary.measures["gap"][own & summary.kept]
+        spread = {"least": gaps.min(), "median": np.median(gaps)} if len(gaps) else None
+        clusters.append({"weight": weight, "pairs": len(gaps), "dropped": own.sum() - len(gaps), "gaps": spread})
+    kept = summary.measures[summary.kept]
+    found = {
+        "clusters": clusters,
+        "by_topic": rewards.topics is not None,
+        "lengths": {side: np.median(kept[side]) for side in ("chosen", "rejected")},
+        "longer_chosen": np.mean(kept["chosen"] > kept["rejected"]),
+        "samples": summary.samples,
+        "charts": synthesis_charts(rewards.weights, summary.measures, summary.kept),
+    }
+    _write(folder / "README.md", "readme.md", receipt, [])
+    _write(folder / "report.html", "report.html", receipt, [], charts=[], found=found)
+
+
 def write_model_card(folder: Path, receipt: Receipt, metrics: Metrics, base_weights: str) -> None:
     hub_base = None if Path(base_weights).is_absolute() else base_weights
     _write(folder / "README.md", "model_card.md", receipt, metrics, hub_base=hub_base, after_sft=not metrics)
@@ -40,7 +66,20 @@ def write_model_card(folder: Path, receipt: Receipt, metrics: Metrics, base_weig
 
 def _write(path: Path, template: str, receipt: Receipt, metrics: Metrics, **values: Any) -> None:
     validation = next((row for row in reversed(metrics) if "validation_pairs" in row), None)
+    training, synthesis = (receipt.parameters.get(name) for name in ("training", "synthesis"))
+    settings = dict(_flattened(receipt.parameters))
     page = _TEMPLATES.get_template(template).render(
-        receipt=receipt, training=receipt.parameters.get("training"), validation=validation, **values
+        receipt=receipt, training=training, synthesis=synthesis, settings=settings, validation=validation, **values
     )
     path.write_text(page, encoding="utf-8")
+
+
+def _flattened(parameters: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in parameters.items():
+        name = prefix + key.replace("_", " ")
+        if key in ("training", "synthesis", "sums"):
+            yield from _flattened(value, {"training": "", "synthesis": "synthesis: ", "sums": "noisy sum: "}[key])
+        elif isinstance(value, dict):
+            yield name, "; ".join(f"{inner}: {item}" for inner, item in _flattened(value)) or "none"
+        elif value is not None:
+            yield name, value

@@ -17,10 +17,11 @@ from privray.runtime.storage import is_occupied, output_path, require_free
 from privray.training.launch import find_workers, launch
 from privray.workflows import metered, release
 from privray.workflows.charging import Payer
-from privray.workflows.inputs import PrivateData, Release, open_input
+from privray.workflows.inputs import PrivateData, Release, holds_pairs, open_input
+from privray.workflows.lineage import inherited_receipts
 from privray.workflows.options import METERED_METHODS, AlignOptions
 from privray.workflows.resuming import is_unfinished_run, saved_options
-from privray.workflows.sealing import inherited_receipts, run_summary, seal_run
+from privray.workflows.sealing import run_summary, seal_run
 from privray.workflows.unprotected import publish_unprotected, stage_true_votes
 
 if TYPE_CHECKING:
@@ -46,8 +47,7 @@ def run(options: AlignOptions, coins: Coins | None = None) -> dict[str, Any]:
                 say(f"The run in {out} is finished already.")
                 return run_summary(out)
             model, workers = _check(options, find_model(options.model, options.revision), set())
-            is_released = options.method in _FROM_RELEASES
-            secrets = None if is_released else PrivateData.open(options.data, options).read(temporary)
+            secrets = None if holds_pairs(out) else PrivateData.open(options.data, options).read(temporary)
         else:
             if is_unfinished_run(out):
                 raise InputError(f"--out {out} holds an unfinished run; add --resume, or name a new folder")
@@ -72,7 +72,8 @@ def _begin(
     """Check all that can fail, then pay and make `out` appear with its receipt, its config and any release."""
     source = open_input(options)
     if isinstance(source, Release):
-        if options.method not in _FROM_RELEASES:
+        # Synthetic votes have no flips, so on them all three are plain DPO.
+        if options.method not in _FROM_RELEASES and not (source.is_synthetic and options.method == "dpo"):
             raise InputError(
                 f"{source.folder} has no true votes for --method {options.method}; a release trains with privdpo, "
                 "or with plain DPO as --method rr"
@@ -104,7 +105,7 @@ def _begin(
         metered.publish(source, pairs, options, payer)
     else:
         release.publish(source, pairs, options, payer, coins)
-    return options, model, workers, None if options.method in _FROM_RELEASES else pairs
+    return options, model, workers, None if holds_pairs(out) else pairs
 
 
 def _train(
@@ -120,9 +121,10 @@ def _train(
     from privray.workflows.training_plan import make_plan
 
     pairs, flip_probability, mechanism, metering = temporary / PAIRS, 0.0, None, None
+    hides_votes = options.method not in ("dpo", "dp-sgd")
     if secrets is None:
         released = Release.open(out)
-        pairs, flip_probability = released.pairs, released.plan.flip_probability
+        pairs, flip_probability, hides_votes = released.pairs, released.flip_probability, not released.is_synthetic
     elif options.method == "dpo":
         stage_true_votes(secrets, state, temporary)
     else:
@@ -133,6 +135,7 @@ def _train(
         workers,
         pairs=pairs,
         flip_probability=flip_probability,
+        sft="sft-both" if hides_votes else "sft-chosen",
         out=out,
         state=state,
         scratch=temporary,

@@ -57,8 +57,8 @@ def evaluate(run: Any, **options: Any) -> dict[str, Any]:
         warn(f"{shared:,} of these pairs are in the run's own data, so the figures may flatter it.")
     result = {
         "run": str(folder),
-        **agreement(margins, release.plan.flip_probability if release else 0.0),
-        "votes": "released" if release else "true",
+        **agreement(margins, release.flip_probability if release else 0.0),
+        "votes": ("synthetic" if release.is_synthetic else "released") if release else "true",
         "pairs_in_training_data": shared,
     }
     saved = owner_folder("evaluations") / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.json"

@@ -8,10 +8,14 @@ from privray.data.reader import Reader
 from privray.data.selection import PrivatePairs, select
 from privray.data.snapshot import take_snapshot
 from privray.data.sources import Shard, absolute, find_files
-from privray.mechanisms.votes import MECHANISM, VotePlan
+from privray.mechanisms import dpprefsyn, votes
+from privray.models.rewards import REWARDS
+from privray.models.source import ModelSource, find_model
 from privray.privacy.receipt import Receipt, has_receipt, read_receipt
 from privray.runtime.errors import InputError
 from privray.workflows.options import ReadingOptions, SpendingOptions, flag
+
+_PAIRS = f"{PAIRS}/"
 
 
 @dataclass(frozen=True)
@@ -46,22 +50,28 @@ class PrivateData:
 
 @dataclass(frozen=True)
 class Release:
-    """Released pairs, whose files match their receipt. Training on them costs nothing."""
+    """Released pairs or rewards, whose files match their receipt. Using them costs nothing."""
 
     folder: Path
     receipt: Receipt
 
     @staticmethod
-    def open(folder: Path) -> "Release":
+    def open(folder: Path, needed: str = _PAIRS) -> "Release":
+        """`needed` is the start of the files' names: those of the pairs, or of the rewards."""
         outer = read_receipt(folder)
-        # A run's own receipt is for its model. Its pairs came under its first parent's.
-        receipt = next((r for r in (outer, *outer.parents[:1]) if r.mechanism == MECHANISM), None)
-        if receipt is None or not any(name.startswith(f"{PAIRS}/") for name in outer.files):
+        if not any(name.startswith(needed) for name in outer.files):
+            if REWARDS in outer.files:
+                raise InputError(f"{folder} has no pairs yet; repeat its `privray synth` to finish it")
+            what = "released pairs" if needed == _PAIRS else "rewards; give a folder that `privray synth` wrote"
+            raise InputError(f"{folder} holds no {what}")
+        # A run's own receipt is for its model. What it trained on came under its first parent's.
+        receipt = outer.parents[0] if outer.base_model and outer.parents else outer
+        if receipt.mechanism not in (votes.MECHANISM, dpprefsyn.MECHANISM):
             raise InputError(f"{folder} holds no released pairs")
-        if problems := outer.file_problems(folder, under=f"{PAIRS}/"):
+        if problems := outer.file_problems(folder, under=needed):
             raise InputError(f"{folder} does not match its receipt: {problems[0]}")
         release = Release(folder, receipt)
-        if abs(release.plan.flip_probability - receipt.parameters["flip_probability"]) > 1e-12:
+        if abs(release.flip_probability - receipt.parameters.get("flip_probability", 0)) > 1e-12:
             raise InputError(f"{folder} has a receipt whose ε is not that of its flip rate")
         return release
 
@@ -70,21 +80,42 @@ class Release:
         return self.folder / PAIRS
 
     @property
-    def plan(self) -> VotePlan:
-        return VotePlan.from_parameters(self.receipt.epsilon or 0, self.receipt.parameters)
+    def is_synthetic(self) -> bool:
+        return self.receipt.mechanism == dpprefsyn.MECHANISM
+
+    @property
+    def plan(self) -> votes.VotePlan:
+        return votes.VotePlan.from_parameters(self.receipt.epsilon or 0, self.receipt.parameters)
+
+    @property
+    def flip_probability(self) -> float:
+        return 0.0 if self.is_synthetic else self.plan.flip_probability
+
+    def encoder(self, moved_to: str | None) -> ModelSource:
+        """The very weights that the rewards were fitted with."""
+        named = self.receipt.parameters["encoder"]
+        try:
+            return find_model(moved_to or named["name"], named["revision"])
+        except InputError as error:
+            raise InputError(f"{self.folder} needs --encoder {named['name']}, or a copy of it: {error}") from None
 
 
-def find_release(locations: list[str]) -> Release | None:
+def holds_pairs(folder: Path) -> bool:
+    """A run on true votes has none."""
+    return any(name.startswith(_PAIRS) for name in read_receipt(folder).files)
+
+
+def find_release(locations: list[str], needed: str = _PAIRS) -> Release | None:
     folders = [Path(absolute(location)) for location in locations if "://" not in location]
     if not any(map(has_receipt, folders)):
         return None
     if len(locations) > 1:
         raise InputError("give one release on its own, not together with other data")
-    return Release.open(folders[0])
+    return Release.open(folders[0], needed)
 
 
-def open_input(options: SpendingOptions) -> PrivateData | Release:
-    release = find_release(options.data)
+def open_input(options: SpendingOptions, needed: str = _PAIRS) -> PrivateData | Release:
+    release = find_release(options.data, needed)
     if release is None:
         data = PrivateData.open(options.data, options)
         for pairs in {Path(file.uri).parent for file in data.files}:
@@ -95,7 +126,10 @@ def open_input(options: SpendingOptions) -> PrivateData | Release:
         raise InputError(f"{flag(unusable[0])} is for private data, but {release.folder} is a release")
     if options.account not in (None, release.receipt.account):
         raise InputError(f"{release.folder} was charged to account {release.receipt.account!r} and stays there")
-    if options.epsilon and options.epsilon > release.plan.epsilon:
+    if release.is_synthetic:
+        if options.epsilon not in (None, release.receipt.epsilon):
+            raise InputError(f"{release.folder} was made at {release.receipt.guarantee} for good; leave out --epsilon")
+    elif options.epsilon and options.epsilon > release.plan.epsilon:
         raise InputError(
             f"{release.folder} was released at ε = {release.plan.epsilon:g}; a larger ε is a new release "
             "from the private data, paid in full"

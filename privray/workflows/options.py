@@ -35,6 +35,7 @@ MIN_EPSILON, MAX_EPSILON = 1e-6, 100.0
 MIN_DELTA = 1e-10
 # These hold true votes while they train, and draw their noise a step at a time.
 METERED_METHODS = ("dp-sgd", "duchi", "piecewise")
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def flag(name: str) -> str:
@@ -195,6 +196,45 @@ class AlignOptions(ScheduleOptions, SpendingOptions):
     def annotator_cap(self) -> int | None:
         # DP-SGD draws one pair from each annotator that it samples, so it has no need to drop any.
         return self.max_per_annotator if self.method == "dp-sgd" else super().annotator_cap
+
+
+class SynthOptions(SpendingOptions):
+    prompts: Location = Field(description="public prompts, which are published verbatim")
+    generator: Location = Field(description="a hub name, a model's or a run's folder, or an OpenAI-compatible URL")
+    revision: str | None = Field(None, description="the hub generator's branch, tag or commit")
+    generator_model: str | None = Field(None, description="the model at the URL (default: its only one)")
+    delta: Delta | None = Field(None, description="δ (default: 1e-5, or a tenth of 1/rows if less)")
+    encoder: Location | None = Field(None, description=f"a public sentence encoder (default: {DEFAULT_ENCODER})")
+    recipe: Literal["default", "paper"] | None = Field(None, description="paper is DPPrefSyn as published")
+    clusters: Annotated[Count, Field(le=64)] | None = Field(None, description="how many rewards (default: 5)")
+    max_per_annotator: Count | None = Field(None, description="votes kept from each person (default: all)")
+    candidates: Annotated[int, Field(ge=2, le=128)] = Field(5, description="responses generated for each prompt")
+    max_prompts: Count | None = Field(None, description="take only the first so many prompts")
+    max_new_tokens: Count | None = Field(None, description="tokens of one response (default: 256)")
+    temperature: Annotated[Positive, Field(le=2)] = Field(0.9, description="the generator's")
+    gap_quantile: Annotated[float, Field(ge=0, lt=1)] = Field(
+        0.1, description="the share of pairs, with the smallest reward gaps, that is dropped"
+    )
+    drop_cut_off: bool = Field(False, description="never use a response that --max-new-tokens cut off")
+    engine: Literal["vllm", "transformers"] | None = Field(None, description="default: vllm if it is installed")
+    min_actors: Count = Field(1, description="generators that always run")
+    max_actors: Count | None = Field(None, description="generators under a backlog (default: all that can fit)")
+    tensor_parallel: Count = Field(1, description="GPUs for each vLLM generator")
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="fixes sampling, never privacy noise")
+    resume: bool = Field(False, description="succeed if --out is finished; an unfinished one goes on anyway")
+
+    @model_validator(mode="after")
+    def _options_suit_synthesis(self) -> Self:
+        if self.max_actors and self.min_actors > self.max_actors:
+            raise ValueError("--min-actors cannot be more than --max-actors")
+        if self.drop_quoting_rows:
+            raise ValueError("--drop-quoting-rows lets one record remove others, which synth's guarantee cannot allow")
+        return self
+
+    @property
+    def annotator_cap(self) -> int | None:
+        # A person's weight in each sum is bounded however many votes they gave.
+        return self.max_per_annotator
 
 
 class EvaluateOptions(ReadingOptions):

@@ -8,6 +8,7 @@ from privray.data.pair_files import PAIRS
 from privray.data.selection import PrivatePairs
 from privray.ledger.store import Ledger
 from privray.mechanisms.votes import MECHANISM, VotePlan, derive_votes, release_votes
+from privray.models.rewards import REWARDS
 from privray.privacy.coins import Coins
 from privray.privacy.receipt import Cost, Receipt
 from privray.reports.pages import write_release_pages
@@ -33,6 +34,8 @@ def run(options: ReleaseOptions, coins: Coins | None = None) -> dict[str, Any]:
         require_free(out)
         source = open_input(options)
         if isinstance(source, Release):
+            if source.is_synthetic:
+                raise InputError(f"{source.folder} holds synthetic pairs, which may be shared as they are")
             receipt = publish_again(source, options, out, coins)
         else:
             payer = Payer(Ledger(options.ledger), options.account, out, state)
@@ -95,8 +98,10 @@ def publish_again(source: Release, options: SpendingOptions, out: Path, coins: C
     """Copy a release to `out`, flipping more of its votes if a smaller ε is asked for."""
     receipt = source.receipt.as_parent()
     with staged(out) as stage:
-        if options.epsilon in (None, source.plan.epsilon):
+        if options.epsilon in (None, receipt.epsilon):
             shutil.copytree(source.pairs, stage / PAIRS, copy_function=shutil.copyfile)
+            if source.is_synthetic:
+                shutil.copyfile(Release.open(source.folder, REWARDS).folder / REWARDS, stage / REWARDS)
         else:
             plan = derive_votes(source.pairs, source.plan, vote_plan(options).epsilon, coins or Coins(), stage / PAIRS)
             receipt = Receipt(
@@ -106,7 +111,7 @@ def publish_again(source: Release, options: SpendingOptions, out: Path, coins: C
                 charged=receipt.charged,
                 parents=[receipt],
             )
-        say(f"Nothing is charged: these votes were paid for at {receipt.charged.guarantee}.")
+        say(f"Nothing is charged: these pairs were paid for at {receipt.charged.guarantee}.")
         return _finish(stage, receipt, options, str(source.folder))
 
 

@@ -2,55 +2,75 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from privray.data.sources import absolute
 from privray.privacy.receipt import has_receipt, read_receipt
 from privray.runtime.errors import InputError
-from privray.workflows.options import AlignOptions, flag
+from privray.workflows.options import AlignOptions, SynthOptions, flag
 from privray.workflows.specs import CONFIG, private_paths, read_spec
 
-# These change how fast a run goes, not what it computes, so a resumed run may change them.
-_FREE_ON_RESUME = (
-    "workers",
-    "row_tokens",
-    "activation_checkpointing",
-    "checkpoint_every",
-    "ledger",
-    "resume",
-)
+# These change how fast a job goes, not what it computes, so a resumed one may change them.
+_FREE_FOR_ALIGN = ("workers", "row_tokens", "activation_checkpointing", "checkpoint_every", "ledger", "resume")
+_FREE_FOR_SYNTH = ("min_actors", "max_actors", "tensor_parallel", "engine", "ledger", "resume")
+
+Job = TypeVar("Job", AlignOptions, SynthOptions)
 
 
-def _is_run(out: Path) -> bool:
-    return has_receipt(out) and (out / CONFIG).exists() and read_spec(out / CONFIG)[0] == "align"
+def was_written_by(command: str, out: Path) -> bool:
+    return has_receipt(out) and (out / CONFIG).exists() and read_spec(out / CONFIG)[0] == command
 
 
 def is_unfinished_run(out: Path) -> bool:
-    return _is_run(out) and read_receipt(out).base_model is None
+    return was_written_by("align", out) and read_receipt(out).base_model is None
 
 
 def saved_options(options: AlignOptions, out: Path) -> AlignOptions:
     """The options that the run in `out` began with. Any given now must agree with them."""
-    if not _is_run(out):
+    if not was_written_by("align", out):
         raise InputError(f"--out {out} holds no run to resume")
+    saved = _read(options, out)
+    agreeing = {"model"} if _is_same_model(options.model, saved.model) else set()
+    is_larger = saved.method == "dp-sgd" and (options.batch_size or 0) > (saved.batch_size or 0)
+    # A batch larger than the data was cut down to it.
+    if is_larger and read_receipt(out).parameters["sampling_rate"] == 1:
+        agreeing.add("batch_size")
+    return _merged(options, saved.model_copy(update={"workers": None}), out, _FREE_FOR_ALIGN, agreeing)
+
+
+def saved_synth_options(options: SynthOptions, out: Path) -> SynthOptions:
+    """Likewise. The prompts and the encoder may have moved, since they are known by their digests."""
+    saved = _read(options, out).model_copy(update={"max_actors": None})
+    is_same_url = options.generator.rstrip("/").removesuffix("/chat/completions") in (
+        saved.generator,
+        saved.generator.removesuffix("/v1"),
+    )
+    agreeing = {"generator"} if is_same_url or _is_same_model(options.generator, saved.generator) else set()
+    return _merged(options, saved, out, (*_FREE_FOR_SYNTH, "prompts", "encoder"), agreeing)
+
+
+def _is_same_model(given: str, saved: str) -> bool:
+    local = Path(given).expanduser().resolve()
+    return saved in (given, str(local), str(local / "model"))
+
+
+def _read(options: Job, out: Path) -> Job:
     values = read_spec(out / CONFIG)[1]
     now = [absolute(location) for location in options.data]
     values["data"], began_with = now, values["data"]
-    # On a machine without the owner's folder the paths cannot be compared. The pairs are in `out` anyway.
+    # On a machine without the owner's folder the paths cannot be compared. The release is in `out` anyway.
     with suppress(InputError):
         values["data"] = private_paths(began_with)
-    saved = AlignOptions.parse(**values)
+    saved = type(options).parse(**values)
     if saved.data != now:
         raise InputError(f"the run in {out} began with other data; --resume goes on with the same")
-    local = Path(options.model).expanduser().resolve()
-    same_model = saved.model in (options.model, str(local), str(local / "model"))
-    if saved.method == "dp-sgd" and (options.batch_size or 0) > (saved.batch_size or 0):
-        # A batch larger than the data was cut down to it.
-        is_whole = read_receipt(out).parameters["sampling_rate"] == 1
-        options = options.model_copy(update={"batch_size": saved.batch_size}) if is_whole else options
-    for name in sorted(options.model_fields_set - {*_FREE_ON_RESUME, "data", "out", "revision"}):
-        if not (same_model if name == "model" else getattr(options, name) == getattr(saved, name)):
+    return saved
+
+
+def _merged(options: Job, saved: Job, out: Path, free: tuple[str, ...], agreeing: set[str]) -> Job:
+    for name in sorted(options.model_fields_set - {*free, *agreeing, "data", "out", "revision"}):
+        if getattr(options, name) != getattr(saved, name):
             raise InputError(
                 f"the run in {out} began with {flag(name)} {getattr(saved, name)}; --resume cannot change it"
             )
-    changes = {name: getattr(options, name) for name in _FREE_ON_RESUME if name in options.model_fields_set}
-    return saved.model_copy(update={"workers": None} | changes)
+    return saved.model_copy(update={name: getattr(options, name) for name in free if name in options.model_fields_set})

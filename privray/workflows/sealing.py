@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from privray.mechanisms import dpprefsyn
 from privray.models.source import ModelSource
-from privray.privacy.guarantee import Unit
-from privray.privacy.receipt import ModelName, Receipt, has_receipt, read_receipt
+from privray.privacy.receipt import ModelName, Receipt, read_receipt
 from privray.reports.pages import write_model_card, write_run_pages
 from privray.runtime.console import warn
-from privray.runtime.errors import InputError, PrivRayError
+from privray.runtime.errors import PrivRayError
 from privray.training.metrics import read_metrics
 from privray.training.plan import TrainingPlan
+from privray.workflows.inputs import holds_pairs
+from privray.workflows.lineage import inherited_limits, inherited_receipts
 from privray.workflows.options import AlignOptions
 from privray.workflows.release import summary
 
@@ -28,33 +30,12 @@ _SETTINGS = {
 }
 
 
-def inherited_receipts(base: ModelSource) -> list[Receipt]:
-    """The receipts that a starting model carries, which join the lineage of whatever is trained from it."""
-    receipts = []
-    for source in dict.fromkeys([base, base.weights]):
-        folder = source.folder
-        if has_receipt(folder):
-            receipts.append(read_receipt(folder))
-            # A hub download leaves files out, and people edit model cards.
-            problems = [] if source.on_hub else receipts[-1].file_problems(folder)
-            if serious := [problem for problem in problems if not problem.startswith("README.md")]:
-                raise InputError(f"model {source.name} does not match its receipt: {serious[0]}")
-        elif folder.name in ("model", "reference") and has_receipt(folder.parent):
-            # An unfinished run has not sealed its models yet, but they were paid for all the same.
-            receipts.append(read_receipt(folder.parent))
-    return [receipt.as_parent() for receipt in receipts]
-
-
 def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: TrainingPlan) -> None:
     """Replace the receipt that `out` began with. That comes last, as it marks the run finished."""
     begun = read_receipt(out)
-    is_release = begun.mechanism != options.method
+    is_release = holds_pairs(out)
     inherited = inherited_receipts(base)
-    limits = list(begun.not_protected)
-    if any(entry.unit == Unit.NONE for parent in inherited for entry in parent.lineage()):
-        limits.append("The data that the base model was trained on: a run in its lineage was not private.")
-    if inherited:
-        limits.append("This ε covers this run alone. The totals add what the base model's own training cost.")
+    limits = begun.not_protected + inherited_limits(inherited, "base model")
     training = options.model_dump(include=_SETTINGS) | {"steps": [stage.steps for stage in plan.stages]}
     metrics = read_metrics(plan.metrics_file)
     if lost := sum(training["steps"]) - len(metrics):
@@ -64,7 +45,7 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
         training["lost_steps"] = lost
     receipt = Receipt(
         **begun.model_dump(include={"unit", "epsilon", "delta", "account", "charge_id", "charged", "protected"}),
-        mechanism=options.method,
+        mechanism=begun.mechanism if begun.mechanism == dpprefsyn.MECHANISM else options.method,
         parameters=begun.parameters | {"training": training},
         base_model=ModelName(name=base.name, revision=base.revision),
         not_protected=limits,

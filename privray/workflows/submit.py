@@ -8,7 +8,7 @@ from privray.runtime.errors import InputError
 from privray.workflows.options import SubmitOptions
 from privray.workflows.specs import private_paths, read_spec
 
-_COMMANDS = {"inspect": "data", "release": "data", "align": "data", "evaluate": "run"}
+_COMMANDS = {"inspect": "data", "release": "data", "align": "data", "synth": "data", "evaluate": "run"}
 
 
 def submit(spec: Any, **options: Any) -> dict[str, Any]:

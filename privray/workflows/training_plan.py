@@ -122,6 +122,7 @@ def make_plan(
     *,
     pairs: Path,
     flip_probability: float,
+    sft: Objective,
     out: Path,
     state: Path,
     scratch: Path,
@@ -145,7 +146,7 @@ def make_plan(
     row_tokens = options.row_tokens or (8192 if workers.use_gpu else 1024)
     recompute = options.activation_checkpointing
     return TrainingPlan(
-        stages=_stages(options, model.source, steps, out, state, mechanism),
+        stages=_stages(options, model.source, steps, sft, out, state, mechanism),
         train_tokens=tokens["train"],
         validation_tokens=tokens["validation"],
         out=out,
@@ -165,7 +166,13 @@ def make_plan(
 
 
 def _stages(
-    options: AlignOptions, start: ModelSource, steps: int, out: Path, state: Path, mechanism: StepMechanism | None
+    options: AlignOptions,
+    start: ModelSource,
+    steps: int,
+    sft: Objective,
+    out: Path,
+    state: Path,
+    mechanism: StepMechanism | None,
 ) -> tuple[Stage, ...]:
     assert options.learning_rate
     objective: Objective = options.loss or "dpo"
@@ -176,10 +183,9 @@ def _stages(
         cache = owner_folder("cache") / "reference-1.sqlite" if options.method in ("privdpo", "rr") else cache
         return (Stage(objective, start, out / "model", steps, 0, rate, cache, mechanism),)
     # PrivSFT reads no vote, so under vote privacy it needs no noise.
-    first: Objective = "sft-chosen" if is_dp_sgd or options.method == "dpo" else "sft-both"
     tuned = start.trained_into(out / "reference", lora=options.lora)
     return (
-        Stage(first, start, tuned.folder, steps, 0, rate, None, mechanism if is_dp_sgd else None),
+        Stage(sft, start, tuned.folder, steps, 0, rate, None, mechanism if is_dp_sgd else None),
         Stage(objective, tuned, out / "model", steps, steps, rate, cache, mechanism),
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from privray.ledger.accounts import State
 from privray.ledger.store import Ledger
-from privray.mechanisms import coefficients, dp_sgd, votes
+from privray.mechanisms import coefficients, dp_sgd, dpprefsyn, votes
 from privray.privacy import accounting
 from privray.privacy.guarantee import Guarantee, Unit
 from privray.privacy.receipt import Receipt, read_receipt
@@ -52,6 +52,10 @@ def _claim_problems(receipt: Receipt) -> Iterator[str]:
         yield from _gaussian_problems(plan.events, plan.epsilon, plan.delta)
         if sum(receipt.parameters.get("training", {}).get("steps", [])) > plan.steps:
             yield f"the stages took more steps than the {plan.steps} that ε covers"
+    elif receipt.mechanism == dpprefsyn.MECHANISM:
+        fit = dpprefsyn.SynthesisPlan.from_parameters(receipt.epsilon or 0, receipt.delta or 0, receipt.parameters)
+        yield from _payment_problems(receipt, fit.guarantee)
+        yield from _gaussian_problems(fit.events, fit.epsilon, fit.delta)
     elif receipt.mechanism in coefficients.MECHANISMS:
         yield from _coefficient_problems(receipt)
     else:

@@ -1,0 +1,99 @@
+"""Embedded private pairs on disk, in shards that each hold all the rows of their givers.
+
+A giver is what a guarantee protects: one record, or one annotator.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from privray.runtime.shards import add_up, map_shards
+
+Vectors = NDArray[np.float64]
+SHARD_ROWS = 1 << 15
+# So few are summed, one after another, before Ray's workers could start.
+DIRECT_SHARDS = 4
+
+
+@dataclass(frozen=True)
+class Givers:
+    """`differences` has a row for each pair, chosen less rejected. Giver g has `counts[g]` rows in a run.
+
+    `prompts` has each row's embedded prompt, or else no columns.
+    """
+
+    differences: NDArray[np.floating]
+    prompts: NDArray[np.floating]
+    counts: NDArray[np.int64]
+
+    @property
+    def starts(self) -> NDArray[np.int64]:
+        return np.cumsum(self.counts) - self.counts
+
+    @property
+    def is_odd(self) -> NDArray[np.bool_]:
+        """Every second row of each giver, as a column."""
+        return (np.arange(len(self.differences)) - np.repeat(self.starts, self.counts))[:, None] % 2 == 1
+
+    def sums(self, rows: Vectors) -> Vectors:
+        """One row for each giver."""
+        return np.add.reduceat(rows, self.starts) if len(rows) > len(self.counts) else rows
+
+    def only(self, taken: NDArray[np.bool_]) -> "Givers":
+        rows = np.repeat(taken, self.counts)
+        return Givers(self.differences[rows], self.prompts[rows], self.counts[taken])
+
+
+def row_type(difference_width: int, prompt_width: int) -> np.dtype[Any]:
+    return np.dtype([("difference", "<f4", (difference_width,)), ("prompt", "<f4", (prompt_width,))])
+
+
+@dataclass(frozen=True)
+class _Shard:
+    path: Path
+    counts: NDArray[np.int64]
+
+    def measure(self, statistic: Callable[[Givers], Vectors], taken: NDArray[np.bool_] | None) -> Vectors:
+        rows = np.load(self.path, mmap_mode="r")
+        givers = Givers(rows["difference"], rows["prompt"], self.counts)
+        return statistic(givers if taken is None else givers.only(taken))
+
+
+class ShardedGivers:
+    """Only sums come back from the shards, so no process holds more than one of them."""
+
+    def __init__(
+        self, parts: Sequence[Path], owners: NDArray[np.integer], second_won: NDArray[np.bool_], folder: Path
+    ) -> None:
+        """`parts` hold rows of a `row_type`, first response less second. `owners` says whose each of those is."""
+        order = np.argsort(owners, kind="stable")
+        _, starts, counts = np.unique(owners[order], return_index=True, return_counts=True)
+        first_givers = np.unique(starts // SHARD_ROWS, return_index=True)[1][1:]
+        self._shards = [_Shard(folder / f"shard-{n}.npy", c) for n, c in enumerate(np.split(counts, first_givers))]
+        self._first_givers, self._on_ray, self.count = first_givers, len(self._shards) > DIRECT_SHARDS, len(counts)
+        rows = np.split(order, starts[first_givers])
+        jobs = [(shard.path, own, second_won[own]) for shard, own in zip(self._shards, rows, strict=True)]
+        map_shards(partial(_gather, parts), jobs, on_ray=self._on_ray)
+
+    def total(self, statistic: Callable[[Givers], Vectors], taken: NDArray[np.bool_] | None = None) -> Vectors:
+        """The statistic's sum over all givers, or over those `taken`. It has no noise yet."""
+        shares = [None] * len(self._shards) if taken is None else np.split(taken, self._first_givers)
+        calls = [partial(shard.measure, statistic, share) for shard, share in zip(self._shards, shares, strict=True)]
+        return add_up(calls, on_ray=self._on_ray)
+
+
+def _gather(parts: Sequence[Path], job: tuple[Path, NDArray[np.int64], NDArray[np.bool_]]) -> None:
+    target, wanted, second_won = job
+    rows, before = np.empty(len(wanted), np.load(parts[0], mmap_mode="r").dtype), 0
+    for path in parts:
+        part = np.load(path, mmap_mode="r")
+        inside = (before <= wanted) & (wanted < before + len(part))
+        rows[inside] = part[wanted[inside] - before]
+        before += len(part)
+    rows["difference"][second_won] *= -1
+    np.save(target, rows)

@@ -1,0 +1,78 @@
+"""A public sentence encoder, and the features that DPPrefSyn's rewards are linear in."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from privray.data.pairs import Conversation
+from privray.models.rewards import Features, Rewards, unit
+from privray.models.source import ModelSource
+from privray.runtime.errors import InputError, first_line
+
+_REMEMBERED = 1 << 15
+# No tokenizer's tokens average more characters than this, so longer text is past any window.
+_CHARACTERS_A_TOKEN = 16
+
+
+class Encoder:
+    """Remembers recent texts, since preference data shows one response many times."""
+
+    def __init__(self, source: ModelSource, features: Features) -> None:
+        import transformers
+        from sentence_transformers import SentenceTransformer
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._features = features
+        self._known: dict[str, NDArray[np.float32]] = {}
+        try:
+            self._model = SentenceTransformer(str(source.folder), trust_remote_code=False)
+            self._window = min(self._model.max_seq_length or 512, 8192)
+            self._model.max_seq_length = self._window
+            self._embed([self._tail((("user", "a"),), 1), "a b"])
+        except Exception as error:
+            raise InputError(f"--encoder {source.name} is not a sentence encoder: {first_line(error)}") from None
+
+    def prompts(self, prompts: Sequence[Conversation]) -> NDArray[np.float64]:
+        return self._embed([self._tail(prompt, self._window // 2) for prompt in prompts])
+
+    def responses(self, prompts: Sequence[Conversation], responses: Sequence[str]) -> NDArray[np.float64]:
+        texts = responses = [response.strip() for response in responses]
+        if self._features.reads_prompt:
+            # Were the window to end before the response began, both sides of a pair would look the same.
+            texts = [f"{self._tail(p, self._window // 4)}\n{r}" for p, r in zip(prompts, responses, strict=True)]
+        lengths = self._features.length_weight * np.log1p([len(response) for response in responses])
+        return np.column_stack([self._embed(texts), lengths])
+
+    def _tail(self, prompt: Conversation, tokens: int) -> str:
+        text = "\n".join(content.strip() for _, content in prompt)[-_CHARACTERS_A_TOKEN * tokens :]
+        ids = self._model.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return text if len(ids) <= tokens else self._model.tokenizer.decode(ids[-tokens:])
+
+    def _embed(self, texts: Sequence[str]) -> NDArray[np.float64]:
+        texts = [text[: _CHARACTERS_A_TOKEN * self._window] for text in texts]
+        if len(self._known) > _REMEMBERED:
+            self._known.clear()
+        if new := list(dict.fromkeys(text for text in texts if text not in self._known)):
+            self._known.update(zip(new, self._model.encode(new, batch_size=16, show_progress_bar=False), strict=True))
+        return unit(np.stack([self._known[text] for text in texts]))
+
+
+class RewardModel:
+    """Scores text with released rewards. `seed` fixes the cluster that a prompt draws."""
+
+    def __init__(self, rewards: Rewards, encoder: ModelSource, seed: int) -> None:
+        self._rewards, self._encoder, self._seed = rewards, Encoder(encoder, rewards.features), seed
+
+    def scores(
+        self, prompts: Sequence[Conversation], responses: Sequence[str]
+    ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """Each response's reward, and the cluster that gave it."""
+        if not responses:
+            return np.empty(0), np.empty(0, np.int64)
+        if self._rewards.topics is None:
+            clusters = self._rewards.drawn(prompts, self._seed)
+        else:
+            clusters = self._rewards.nearest(self._encoder.prompts(prompts))
+        return (self._encoder.responses(prompts, responses) * self._rewards.vectors[clusters]).sum(axis=1), clusters

@@ -1,0 +1,56 @@
+"""Embed private pairs into the owner's scratch folder. The votes are not looked at."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from privray.data.pair_files import PAIRS, part_files, read_part, write_pairs
+from privray.data.selection import PrivatePairs
+from privray.mechanisms.givers import row_type
+from privray.models.encoder import Encoder
+from privray.models.rewards import Features
+from privray.models.source import ModelSource
+from privray.runtime.capacity import find_capacity
+from privray.runtime.shards import map_shards
+
+# Two texts with the same tokens differ by rounding alone, which depends on the other texts in their
+# batches. Scaled to unit length, such a difference would let one record steer another's.
+_ROUNDING = 1e-3
+
+
+@dataclass
+class _Embedder:
+    source: ModelSource
+    features: Features
+    with_prompts: bool
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.source, self.features)
+
+    def __call__(self, job: tuple[Path, int]) -> Path:
+        part, group = job
+        prompts, firsts, seconds, _ = zip(*(text for text, _ in read_part(part, [group])), strict=True)
+        first, second = np.split(self._encoder.responses(prompts * 2, firsts + seconds), 2)
+        differences = first - second
+        differences[np.linalg.norm(differences, axis=1) < _ROUNDING] = 0
+        topics = self._encoder.prompts(prompts) if self.with_prompts else np.empty((len(prompts), 0))
+        rows = np.empty(len(prompts), row_type(differences.shape[1], topics.shape[1]))
+        rows["difference"], rows["prompt"] = differences, topics
+        np.save(target := part.with_suffix(f".{group}.npy"), rows)
+        return target
+
+
+def embed_pairs(
+    pairs: PrivatePairs, encoder: ModelSource, features: Features, with_prompts: bool, folder: Path
+) -> tuple[list[Path], NDArray[np.int64]]:
+    """Files of a `row_type`, whose differences are first less second, and each row's position in the snapshot."""
+    positions = write_pairs(pairs, np.zeros(len(pairs.kept), np.bool_), folder / PAIRS, None)
+    jobs = [(part, n) for part in part_files(folder / PAIRS) for n in range(pq.read_metadata(part).num_row_groups)]
+    # One row group is embedded before an actor could start.
+    actor = None if len(jobs) == 1 else {"num_cpus": 1, "num_gpus": min(1, find_capacity().total("GPU"))}
+    return map_shards(_Embedder(encoder, features, with_prompts), jobs, on_ray=bool(actor), actor=actor), positions

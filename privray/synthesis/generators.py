@@ -1,0 +1,66 @@
+"""What every generator takes and gives. A generator is sent public prompts, and nothing else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import NamedTuple, Protocol
+
+from privray.data.pairs import Conversation
+from privray.models.source import ModelSource
+from privray.runtime.errors import InputError
+
+
+class Sampling(NamedTuple):
+    candidates: int
+    max_new_tokens: int
+    temperature: float
+
+
+class Candidate(NamedTuple):
+    """`finished` is false for a response that `max_new_tokens` cut off."""
+
+    text: str
+    finished: bool
+
+
+@dataclass(frozen=True)
+class Generated:
+    """Each prompt's candidates, or None for one that the generator cannot take, and the tokens made."""
+
+    candidates: list[list[Candidate] | None]
+    tokens: int
+
+
+class Engine(Protocol):
+    def generate(self, prompts: Sequence[Conversation], seed: int) -> Generated: ...
+
+
+class Generator(Protocol):
+    """A description that was checked before anything was spent, and that each actor starts an engine from."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def revision(self) -> str: ...
+
+    @property
+    def engine(self) -> str: ...
+
+    @property
+    def sampling(self) -> Sampling: ...
+
+    def start(self) -> Engine: ...
+
+
+def choose_engine(asked: str | None, source: ModelSource, tensor_parallel: int) -> str:
+    obstacle = None
+    if find_spec("vllm") is None:
+        obstacle = "vLLM is not installed (it is the `vllm` extra)"
+    elif source.base is not None:
+        obstacle = f"{source.name} is a LoRA adapter, which runs on transformers; merge it into its base first"
+    if asked == "vllm" and obstacle:
+        raise InputError(f"--engine vllm cannot be used: {obstacle}")
+    if tensor_parallel > 1 and (obstacle or asked == "transformers"):
+        raise InputError(f"--tensor-parallel needs vLLM and GPUs, but {obstacle or '--engine is transformers'}")
+    return asked or ("transformers" if obstacle else "vllm")

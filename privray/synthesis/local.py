@@ -1,0 +1,86 @@
+"""A generator whose weights PrivRay loads itself, and what its two engines share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from privray.data.pairs import Conversation
+from privray.models.loading import load_config, load_model
+from privray.models.source import ModelSource
+from privray.models.tokenizing import PairEncoder, load_tokenizer
+from privray.runtime.errors import InputError
+from privray.synthesis.generators import Candidate, Engine, Sampling
+
+# An engine sets memory aside for its longest sequence, so a model's whole context is not asked for.
+_MAX_PROMPT_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class LocalGenerator:
+    """`context` is the most tokens of a prompt and a response. Any of `end_tokens` finishes a response."""
+
+    source: ModelSource
+    engine: str
+    sampling: Sampling
+    tensor_parallel: int
+    context: int
+    end_tokens: tuple[int, ...]
+
+    @staticmethod
+    def check(
+        source: ModelSource, engine: str, sampling: Sampling, tensor_parallel: int, prompts: Sequence[Conversation]
+    ) -> "LocalGenerator":
+        """A `max_new_tokens` of zero asks for the default."""
+        config = load_config(source).get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or 1 << 30
+        sampling = sampling._replace(max_new_tokens=sampling.max_new_tokens or min(256, limit // 2))
+        if getattr(config, "num_attention_heads", tensor_parallel) % tensor_parallel:
+            raise InputError(f"--tensor-parallel must divide the generator's {config.num_attention_heads} heads")
+        context = min(limit, _MAX_PROMPT_TOKENS + sampling.max_new_tokens)
+        encoder = PairEncoder(load_tokenizer(source), context)
+        encoder.require_roles({tuple(role for role, _ in prompt) for prompt in prompts})
+        if not any(len(encoder.prompt_tokens(prompt)) + sampling.max_new_tokens <= context for prompt in prompts):
+            raise InputError(
+                f"no prompt leaves room for --max-new-tokens {sampling.max_new_tokens} in the generator's "
+                f"{context} positions"
+            )
+        # Cheap, as the weights are only mapped. A damaged file shows here, before anything is spent.
+        own = load_model(source).generation_config.eos_token_id
+        ends = {*encoder.end_tokens, *(own if isinstance(own, list) else [own])} - {None}
+        return LocalGenerator(source, engine, sampling, tensor_parallel, context, tuple(sorted(ends)))
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def revision(self) -> str:
+        return self.source.revision
+
+    def start(self) -> Engine:
+        if self.engine == "vllm":
+            from privray.synthesis.vllm_engine import VllmEngine
+
+            return VllmEngine(self)
+        from privray.synthesis.transformers_engine import TransformersEngine
+
+        return TransformersEngine(self)
+
+
+class Codec:
+    """Prompts go in as training would tokenise them, and responses come out as text. Not for two threads at once."""
+
+    def __init__(self, generator: LocalGenerator) -> None:
+        self._generator, self._encoder = generator, PairEncoder(load_tokenizer(generator.source), generator.context)
+        self.next_turn = self._encoder.next_turn
+
+    def encode(self, prompts: Sequence[Conversation]) -> dict[int, list[int]]:
+        """Those that leave room for a response, by their place in `prompts`."""
+        room = self._generator.context - self._generator.sampling.max_new_tokens
+        return {n: tokens for n, tokens in enumerate(map(self._encoder.prompt_tokens, prompts)) if len(tokens) <= room}
+
+    def decode(self, tokens: Sequence[int]) -> tuple[Candidate, int]:
+        """The response, and how many of the tokens come before any padding."""
+        end = next((n for n, token in enumerate(tokens) if token in self._generator.end_tokens), None)
+        text = self._encoder.tokenizer.decode(tokens[:end], skip_special_tokens=True)
+        reply = text.partition(self.next_turn)[0] if self.next_turn else text
+        return Candidate(reply, end is not None or reply != text), len(tokens) if end is None else end + 1

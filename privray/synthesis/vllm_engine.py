@@ -1,0 +1,82 @@
+"""One vLLM engine, shared by the shards that an actor has in hand, so that its batch never drains between them."""
+
+import os
+from collections.abc import Sequence
+from itertools import count
+from threading import Lock
+from typing import Any
+
+import torch
+
+from privray.data.pairs import Conversation
+from privray.synthesis.generators import Candidate, Generated
+from privray.synthesis.local import Codec, LocalGenerator
+
+_ENVIRONMENT = {
+    # The engine then dies with its actor, and takes no GPU memory with it.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # On CPUs: GiB of attention cache, and no pinning, since two actors would pick the same cores.
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+# The CPU build has no compiled mode and no fast bf16.
+_ON_CPU = {"dtype": "float32", "enforce_eager": True}
+
+
+def start_vllm(generator: LocalGenerator) -> Any:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    from vllm import LLM
+
+    return LLM(
+        str(generator.source.folder),
+        tensor_parallel_size=generator.tensor_parallel,
+        # An actor holds all its GPUs on one node, so vLLM need not ask Ray for workers.
+        distributed_executor_backend="mp" if generator.tensor_parallel > 1 else "uni",
+        max_model_len=generator.context,
+        # This is how a prompt's candidates share one prefill.
+        enable_prefix_caching=True,
+        generation_config="vllm",
+        **({} if torch.cuda.is_available() else _ON_CPU),
+    )
+
+
+def sampling_parameters(generator: LocalGenerator, next_turn: str | None, seed: int) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(
+        n=generator.sampling.candidates,
+        temperature=generator.sampling.temperature,
+        max_tokens=generator.sampling.max_new_tokens,
+        seed=seed,
+        stop=next_turn,
+        stop_token_ids=list(generator.end_tokens),
+        detokenize=next_turn is not None,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+class VllmEngine:
+    def __init__(self, generator: LocalGenerator) -> None:
+        self._generator, self._codec, self._llm = generator, Codec(generator), start_vllm(generator)
+        self._lock, self._request_ids = Lock(), map(str, count())
+        self._finished: dict[str, list[tuple[Candidate, int]]] = {}
+
+    def generate(self, prompts: Sequence[Conversation], seed: int) -> Generated:
+        engine, requests = self._llm.llm_engine, {}
+        with self._lock:
+            for number, tokens in self._codec.encode(prompts).items():
+                requests[number] = next(self._request_ids)
+                # vLLM gives a request's candidates the seeds that follow its own.
+                own_seed = seed + number * self._generator.sampling.candidates
+                parameters = sampling_parameters(self._generator, self._codec.next_turn, own_seed)
+                engine.add_request(requests[number], {"prompt_token_ids": tokens}, parameters)
+        # Whichever thread has the lock steps the engine for all of them.
+        while not all(request in self._finished for request in requests.values()):
+            with self._lock:
+                for output in engine.step() if engine.has_unfinished_requests() else []:
+                    self._finished[output.request_id] = [self._codec.decode(o.token_ids) for o in output.outputs]
+        decoded = {number: self._finished.pop(request) for number, request in requests.items()}
+        candidates = [[c for c, _ in decoded[n]] if n in decoded else None for n in range(len(prompts))]
+        return Generated(candidates, sum(length for outputs in decoded.values() for _, length in outputs))

@@ -1,0 +1,116 @@
+"""`privray synth`: check everything, publish the rewards, and only then generate, which is free."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from privray.data.prompts import Prompts, prompt_files, read_prompts
+from privray.data.sources import absolute
+from privray.ledger.store import Ledger
+from privray.mechanisms.recipes import FEATURES
+from privray.models.encoder import Encoder
+from privray.models.rewards import REWARDS
+from privray.models.source import find_model, require_model
+from privray.privacy.coins import Coins
+from privray.privacy.receipt import Receipt, read_receipt
+from privray.runtime.console import say, warn
+from privray.runtime.errors import InputError
+from privray.runtime.home import claim, scratch
+from privray.runtime.storage import output_path, require_free, staged
+from privray.synthesis.output import SHARDS, ShardStore
+from privray.workflows import fitting
+from privray.workflows.charging import Payer
+from privray.workflows.generating import Generation, is_url
+from privray.workflows.inputs import PrivateData, Release, open_input
+from privray.workflows.options import DEFAULT_ENCODER, SynthOptions, flag
+from privray.workflows.release import summary
+from privray.workflows.resuming import saved_synth_options, was_written_by
+from privray.workflows.specs import record_source, write_spec
+
+
+def synth(data: Any, **options: Any) -> dict[str, Any]:
+    """Make synthetic pairs for public `prompts` in `out`: from private `data` at `epsilon`, or from a release, free."""
+    return run(SynthOptions.parse(data=data, **options))
+
+
+def run(options: SynthOptions, coins: Coins | None = None) -> dict[str, Any]:
+    """`coins` is for tests. Left out, the key comes from the operating system."""
+    out = output_path(options.out)
+    with claim(out) as state:
+        is_begun = was_written_by("synth", out)
+        is_finished = is_begun and "synthesis" in read_receipt(out).parameters
+        if is_begun and (options.resume or not is_finished):
+            options = saved_synth_options(options, out)
+            if is_finished:
+                say(f"The pairs in {out} are finished already.")
+            else:
+                say(f"Going on with the job in {out}, whose rewards are paid for.")
+                encoder = Release.open(out, REWARDS).encoder(options.encoder)
+                Generation.check(options, _prompts(options), encoder).run(out)
+        else:
+            require_free(out)
+            _begin(options, out, state, coins).run(out)
+        shutil.rmtree(out / SHARDS, ignore_errors=True)
+    receipt = read_receipt(out)
+    return summary(out, receipt) | {"report": str(out / "report.html"), **receipt.parameters["synthesis"]}
+
+
+def _prompts(options: SynthOptions) -> Prompts:
+    try:
+        prompts = read_prompts(options.prompts, options.max_prompts)
+    except InputError as error:
+        # That flag maps the private data's columns.
+        raise InputError(f"--prompts {error}".removesuffix(", or see --columns")) from None
+    say(f"Read {len(prompts.conversations):,} prompts.")
+    for reason, count in prompts.skipped.items():
+        say(f"  Left out {count:,} because {reason}.")
+    return prompts
+
+
+def _begin(options: SynthOptions, out: Path, state: Path, coins: Coins | None) -> Generation:
+    """Make `out` appear with its rewards, its receipt and its config."""
+    source = open_input(options, REWARDS)
+    if isinstance(source, PrivateData):
+        return _fit(source, options, Payer(Ledger(options.ledger), options.account, out, state), coins)
+    plan = fitting.plan_of(source.receipt)
+    for name in ("delta", "recipe", "clusters"):
+        if getattr(options, name) not in (None, getattr(plan, name)):
+            raise InputError(f"{source.folder} was fitted with {flag(name)} {getattr(plan, name)}, which cannot change")
+    generation = Generation.check(options, _prompts(options), source.encoder(options.encoder))
+    with staged(out) as stage:
+        shutil.copyfile(source.folder / REWARDS, stage / REWARDS)
+        _describe(stage, generation, generation.options, fitting.rewards_receipt(source.receipt), str(source.folder))
+    say(f"Nothing is charged: these rewards were paid for at {source.receipt.guarantee}.")
+    return generation
+
+
+def _fit(data: PrivateData, options: SynthOptions, payer: Payer, coins: Coins | None) -> Generation:
+    payer.precheck(fitting.least_cost(options))
+    prompts = _prompts(options)
+    if {file.uri for file in data.files} & {file.uri for file in prompt_files(options.prompts)}:
+        raise InputError("--prompts names the private data; prompts are published verbatim, so give public ones")
+    for model in (options.encoder or DEFAULT_ENCODER, options.generator):
+        if not is_url(model):
+            require_model(model, None if model != options.generator else options.revision)
+    with scratch() as temporary:
+        pairs = data.read(temporary)
+        if shared := pairs.snapshot.count_asked(prompts.conversations):
+            warn(f"{shared:,} of the --prompts are in the private data too. They will be published verbatim.")
+        encoder = find_model(options.encoder or DEFAULT_ENCODER)
+        generation, plan = Generation.check(options, prompts, encoder), fitting.plan_for(options, pairs)
+        Encoder(encoder, FEATURES[plan.recipe])
+        settings = {"encoder": encoder.name, "recipe": plan.recipe, "clusters": plan.clusters}
+        with (
+            fitting.fitted(pairs, plan, encoder, payer, temporary, coins) as (rewards, receipt),
+            staged(payer.out) as stage,
+        ):
+            rewards.save(stage)
+            reference = record_source(receipt.charge_id, data, pairs)
+            _describe(stage, generation, generation.options.model_copy(update=settings), receipt, reference)
+    return generation
+
+
+def _describe(stage: Path, generation: Generation, options: SynthOptions, receipt: Receipt, data: str) -> None:
+    write_spec(stage, "synth", options.model_copy(update={"prompts": absolute(options.prompts)}), data)
+    receipt.seal(stage)
+    ShardStore.create(stage, len(generation.prompts.conversations), generation.inputs)

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from privray.models.encoder import Encoder, RewardModel
+from privray.models.rewards import Features, Rewards
+from privray.models.source import find_model
+from privray.runtime.capacity import Capacity
+from privray.runtime.errors import InputError
+from privray.synthesis import pairing
+from privray.synthesis.generators import Candidate
+from privray.synthesis.pools import size_pools
+
+
+def candidates(*texts):
+    """One that ends in … was cut off."""
+    return [Candidate(text.removesuffix("…"), not text.endswith("…")) for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("texts", "drop_cut_off", "expected"),
+    [
+        (("", " \n", "a"), False, pairing.EMPTY),
+        (("a", " a ", "a…"), False, pairing.IDENTICAL),
+        (("a", "b", "a", "", "c d…"), False, candidates("a", "b")),
+        (("a", "One. Two:\n1. Thr…"), False, candidates("a", "One.…")),
+        (("Yes. No…", "Yes. Maybe…"), False, candidates("Yes.…", "Yes. Maybe…")),
+        (("a", "b…"), True, pairing.CUT_OFF),
+        (("a\ud83d", "b"), False, candidates("a", "b")),
+    ],
+)
+def test_which_candidates_are_used(texts, drop_cut_off, expected):
+    assert pairing.usable(candidates(*texts), drop_cut_off) == expected
+
+
+@given(st.lists(st.builds(Candidate, st.text("a. ", max_size=5), st.booleans()), max_size=5), st.booleans())
+def test_usable_candidates_differ_and_have_text(given_ones, drop_cut_off):
+    found = pairing.usable(given_ones, drop_cut_off)
+    assert isinstance(found, str) or len({text for text, _ in found if text.strip()}) == len(found) > 1
+
+
+def test_each_prompt_gets_the_best_and_worst_under_one_clusters_reward(tiny_encoder):
+    """One cluster likes length and another dislikes it; a third has no weight."""
+    vectors = np.zeros((3, 33))
+    vectors[:, -1] = 1, -1, 0
+    model = RewardModel(
+        Rewards(vectors, np.array([0.75, 0.25, 0]), Features(False, 1)), find_model(str(tiny_encoder)), 0
+    )
+    prompts = [(("user", str(number)),) for number in range(402)]
+    generated = [None, candidates("ab", "cd"), *[candidates("mid", "longest", "s")] * 400]
+    too_long, alike, *pairs = pairing.make_pairs(model, prompts, generated, False)
+    assert (too_long, alike) == (pairing.TOO_LONG, pairing.NO_GAP)
+    assert {(pair.cluster, pair.chosen, pair.rejected) for pair in pairs} == {(0, "longest", "s"), (1, "s", "longest")}
+    assert np.mean([pair.cluster for pair in pairs]) == pytest.approx(0.25, abs=0.06)
+    assert pairs[0].gap == pytest.approx(np.log(8 / 2))
+
+
+def test_a_long_prompt_does_not_push_the_response_out_of_the_encoders_window(tiny_encoder):
+    encoder, long = Encoder(find_model(str(tiny_encoder)), Features(True, 0)), "字 " * 5000
+    prompts = [(("user", long + ending),) for ending in ("why", "why", "how")]
+    same, other_response, other_prompt = encoder.responses(prompts, ["yes", "no", "yes"])
+    assert min(np.linalg.norm(same - other_response), np.linalg.norm(same - other_prompt)) > 0.01
+
+
+def test_pools_are_sized_to_what_the_cluster_can_ever_have():
+    cluster = Capacity([({"CPU": 4}, 1), ({"CPU": 16, "GPU": 4}, 3)])
+    generators, scorers = size_pools(cluster, "vllm", 1, None, 2)
+    assert (generators.most, generators.gpus, scorers.gpus) == (6, 2, 0)
+    generators, scorers = size_pools(cluster, "vllm", 1, 5, 2)
+    assert (generators.most, scorers.most, scorers.gpus) == (5, 2, 1)
+    for least, tensor_parallel in ((7, 2), (1, 8)):
+        with pytest.raises(InputError, match="Ray can have 12, 4 to a node"):
+            size_pools(cluster, "vllm", least, None, tensor_parallel)
+
+
+@given(st.integers(1, 64), st.integers(1, 5), st.integers(1, 9), st.sampled_from(["vllm", "transformers", "url"]))
+def test_on_cpus_the_fullest_pool_of_generators_leaves_room_for_a_scorer(cores, nodes, most, engine):
+    generators, scorers = size_pools(Capacity([({"CPU": cores}, nodes)]), engine, most, most, 1)
+    assert generators.cpus <= cores and most * generators.cpus + scorers.cpus <= cores * nodes
