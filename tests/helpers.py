@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -103,3 +105,22 @@ def files_holding(folder, *texts):
         return str(pq.read_table(path).to_pylist()).encode() if path.suffix == ".parquet" else path.read_bytes()
 
     return [path for path in folder.rglob("*") if path.is_file() and any(t.encode() in content(path) for t in texts)]
+
+
+def actors(name, under=None):
+    """The live processes of one of synthesis's pools, among this process's descendants or those of `under`."""
+    import psutil
+
+    found = []
+    for process in psutil.Process(under).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] * (f"({name})" in "".join(process.cmdline()))
+    return found
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.1)
+    return result

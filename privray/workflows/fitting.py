@@ -21,6 +21,7 @@ from privray.runtime.errors import InputError
 from privray.workflows.charging import Payer
 from privray.workflows.options import SynthOptions
 from privray.workflows.release import report_selection
+from privray.workflows.schedule import warn_of_large_delta
 
 
 def least_cost(options: SynthOptions) -> Guarantee:
@@ -34,12 +35,14 @@ def least_cost(options: SynthOptions) -> Guarantee:
 def plan_for(options: SynthOptions, pairs: PrivatePairs) -> SynthesisPlan:
     assert options.epsilon
     by_annotator = options.annotator_column is not None
+    records = pairs.snapshot.records(by_annotator=by_annotator)
+    warn_of_large_delta(options.delta, records)
     return SynthesisPlan.calibrated(
         options.epsilon,
         options.delta,
         recipe=options.recipe or "default",
         clusters=options.clusters or DEFAULT_CLUSTERS,
-        records=pairs.snapshot.records(by_annotator=by_annotator),
+        records=records,
         by_annotator=by_annotator,
     )
 

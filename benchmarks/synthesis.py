@@ -1,0 +1,96 @@
+"""Tokens a second through `synth`'s pools, beside the bare engine with every prompt at once.
+
+Each has a process of its own, and they take turns. The pipeline's clock runs from its first generated
+token until the pairs are on disk, so it covers scoring and writing. Start-up is given apart.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks import common
+from privray.data.prompts import read_prompts
+from privray.models.source import find_model
+from privray.runtime.cluster import silence_telemetry
+from privray.synthesis.generators import Sampling
+from privray.workflows import synth
+from privray.workflows.options import SynthOptions
+
+PROMPTS = common.DATA / "prompts" / "alpaca_eval_805.json.gz"
+SAMPLE = Path(__file__).parents[1] / "examples" / "help_desk_held_out.jsonl"
+
+
+def bare(options: Any) -> dict[str, float]:
+    from privray.synthesis.local import Codec, LocalGenerator
+    from privray.synthesis.vllm_engine import sampling_parameters, start_vllm
+
+    prompts, started = read_prompts(str(PROMPTS), options.prompts).conversations, time.time()
+    sampling = Sampling(5, options.max_new_tokens, 0.9)
+    generator = LocalGenerator.check(find_model(options.model), options.engine, sampling, 1, prompts)
+    if options.engine == "vllm":
+        llm, began = start_vllm(generator), time.time()
+        inputs = [{"prompt_token_ids": tokens} for tokens in Codec(generator).encode(prompts).values()]
+        answers = llm.generate(inputs, sampling_parameters(generator, None, 0), use_tqdm=False)
+        tokens = sum(len(output.token_ids) for answer in answers for output in answer.outputs)
+    else:
+        engine, began = generator.start(), time.time()
+        tokens = engine.generate(prompts, 0).tokens
+    return {"tokens": tokens, "seconds": time.time() - began, "start_up": began - started}
+
+
+def pipeline(options: Any) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as name:
+        os.environ.update(common.environment(Path(name, "home")))
+        out, started = Path(name, "set"), time.time()
+        given = {"generator": options.model, "engine": options.engine, "max_new_tokens": options.max_new_tokens}
+        job = SynthOptions.parse(data=SAMPLE, prompts=PROMPTS, max_prompts=options.prompts, epsilon=4, out=out, **given)
+        generation = synth._begin(job, out, Path(name), None)
+        generators, scorers = generation.pools
+        replace(generation, pools=(replace(generators, threads=options.threads), scorers)).run(out)
+        shards = common.read_jsonl(out / "metrics.jsonl")
+        began, ended = min(shard["began"] for shard in shards), (out / "pairs").stat().st_mtime
+    return {"tokens": sum(shard["tokens"] for shard in shards), "seconds": ended - began, "start_up": began - started}
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--model", default=common.SMALL_MODEL)
+    parser.add_argument("--engine", choices=["vllm", "transformers"], default="vllm")
+    parser.add_argument("--prompts", type=int, default=128)
+    parser.add_argument("--max-new-tokens", type=int, default=64)
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="the engine's, on CPUs")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--only", choices=["bare", "pipeline"], help="run this one, in this process")
+    options = parser.parse_args()
+    if not PROMPTS.exists():
+        sys.exit(f"skipped: there is no {PROMPTS}; set PRIVRAY_TEST_DATA")
+    silence_telemetry()
+    if options.only:
+        print(json.dumps((bare if options.only == "bare" else pipeline)(options)))
+        return
+    words = [sys.executable, "-m", "benchmarks.synthesis", *sys.argv[1:], "--only"]
+    alone = {"OMP_NUM_THREADS": str(options.threads), "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    raw: dict[str, list[dict[str, float]]] = {"bare": [], "pipeline": []}
+    for _ in range(options.rounds):
+        for name, runs in raw.items():
+            runs.append(common.run_json([*words, name], os.environ | (alone if name == "bare" else {})))
+    rates = {name: [run["tokens"] / run["seconds"] for run in runs] for name, runs in raw.items()}
+    table = [
+        {
+            "run": name,
+            "tokens a second": common.spread(rates[name], 1),
+            "to the bare engine's": common.spread([a / b for a, b in zip(rates[name], rates["bare"], strict=True)]),
+            "start-up, s": common.spread([run["start_up"] for run in runs], 0),
+        }
+        for name, runs in raw.items()
+    ]
+    common.report(table, raw, options.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,10 @@
+# Synthetic pairs from a 7B generator. It is sized for GPUs, and has never run on one.
+#   privray submit jobs/synth.yaml --set data=votes.jsonl --set prompts=public.jsonl
+format_version: 1
+command: synth
+options:
+  prompts: prompts.jsonl
+  generator: Qwen/Qwen2.5-7B-Instruct
+  epsilon: 2
+  max_new_tokens: 768
+  out: runs/synth

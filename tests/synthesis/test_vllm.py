@@ -1,0 +1,42 @@
+"""The real vLLM engine."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from privray.models.source import find_model
+from privray.synthesis.generators import Sampling
+from privray.synthesis.local import LocalGenerator
+
+pytestmark = pytest.mark.vllm
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [(("user", text),) for text in ("Name a fruit.", "word " * 9000, "Say what a ledger is for. " * 40, "2+2=")]
+
+
+def test_vllm_gives_transformers_greedy_text_from_one_prefill_and_repeats_its_samples():
+    def generator(engine, temperature):
+        return LocalGenerator.check(find_model(MODEL), engine, Sampling(3, 12, temperature), 1, PROMPTS)
+
+    engine = generator("vllm", 0).start()
+    scheduler = engine._llm.llm_engine.engine_core.engine_core.scheduler
+    computed, schedule = [], scheduler.schedule
+
+    def counting(*given, **named):
+        computed.append((step := schedule(*given, **named)).total_num_scheduled_tokens)
+        return step
+
+    scheduler.schedule = counting
+    greedy = generator("transformers", 1e-5).start().generate(PROMPTS, 0)
+
+    engine._generator = generator("vllm", 0.9)
+    sampled = engine.generate(PROMPTS, 1)
+    prompt_tokens = sum(map(len, engine._codec.encode(PROMPTS).values()))
+    print(sum(computed), prompt_tokens, sampled.tokens, scheduler.block_size)
+    assert sum(computed) - sampled.tokens < 2 * prompt_tokens
+    assert sampled.candidates[1] is None and len(set(sampled.candidates[2])) == 3
+    with ThreadPoolExecutor() as threads:
+        same, other = threads.map(engine.generate, [PROMPTS] * 2, (1, 99))
+    assert same == sampled != other
+
+    engine._generator = generator("vllm", 0.01)
+    assert engine.generate(PROMPTS, 0) == greedy
