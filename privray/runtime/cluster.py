@@ -8,8 +8,11 @@ import shutil
 import site
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from privray.runtime.errors import PrivRayError
@@ -67,7 +70,28 @@ def connect() -> None:
     for name in (".aws", ".cache", ".config"):
         (root / name).symlink_to(Path.home() / name)
     with _environment(inherited):
-        ray.init(address="local", include_dashboard=False, _temp_dir=str(root / "ray"), **quiet)
+        _on_a_lasting_thread(
+            partial(ray.init, address="local", include_dashboard=False, _temp_dir=str(root / "ray"), **quiet)
+        )
+
+
+def _on_a_lasting_thread(start: Callable[[], object]) -> None:
+    """Linux ends Ray's processes when the thread that started them ends, not the process."""
+    if threading.current_thread() is threading.main_thread():
+        start()
+        return
+    started: Future[object] = Future()
+
+    def start_and_stay() -> None:
+        try:
+            started.set_result(start())
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            threading.Event().wait()
+
+    threading.Thread(target=start_and_stay, daemon=True).start()
+    started.result()
 
 
 def _stop(root: Path) -> None:

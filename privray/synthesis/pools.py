@@ -4,7 +4,6 @@ Ray Data grows each pool with its backlog, asks the autoscaler for the nodes, an
 shards to another.
 """
 
-import os
 import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -81,8 +80,7 @@ def size_pools(
 class _Stage:
     """Work and errors both travel as opaque bytes, so that an error reaches the user in one line."""
 
-    def __init__(self, start: Callable[[], Any], step: Callable[[Any, Work], Work], threads: int) -> None:
-        os.environ["OMP_NUM_THREADS"] = str(threads)
+    def __init__(self, start: Callable[[], Any], step: Callable[[Any, Work], Work]) -> None:
         self._step, self._failure = step, None
         try:
             self._worker = start()
@@ -145,12 +143,13 @@ def stream(
         )
         dataset = dataset.map_batches(
             stage,
-            fn_constructor_args=(start, step, pool.threads),
+            fn_constructor_args=(start, step),
             batch_size=None,
             batch_format="pyarrow",
             compute=strategy,
             num_cpus=pool.cpus,
             num_gpus=pool.gpus,
+            runtime_env={"env_vars": {"OMP_NUM_THREADS": str(pool.threads)}},
             **_FAULTS,
         )
     try:

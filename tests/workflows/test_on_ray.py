@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -106,6 +107,15 @@ def test_tokenising_on_ray_data_keeps_every_row_in_order(tiny_model, tmp_path, m
     assert [tokenizer.decode(tokens) for tokens in chosen] == [
         row["chosen"] + "<|im_end|>\n" for row in released(tmp_path / "votes")[1::2]
     ]
+
+
+def test_a_ray_that_a_thread_started_outlives_the_thread():
+    code = (
+        "import threading, time, psutil; from privray.runtime.cluster import connect\n"
+        "thread = threading.Thread(target=connect); thread.start(); thread.join(); time.sleep(1)\n"
+        "assert any(p.name() == 'raylet' and p.status() != 'zombie' for p in psutil.Process().children())"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
 def test_the_embedded_ray_is_private_and_silent():
