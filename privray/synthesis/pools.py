@@ -6,6 +6,7 @@ shards to another.
 
 import pickle
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -132,6 +133,8 @@ def stream(
     data = ray_data()
     from ray.exceptions import RayError
 
+    # Ray Data has no named parameters yet for `_FAULTS`.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     dataset = data.from_items([pickle.dumps(shard) for shard in shards], override_num_blocks=len(shards))
     stages = [(GeneratorActor, generator.start, _generate), (ScorerActor, scorer, partial(_score, drop_cut_off))]
     for (stage, start, step), pool in zip(stages, pools, strict=True):

@@ -31,7 +31,6 @@ def test_vllm_gives_transformers_greedy_text_from_one_prefill_and_repeats_its_sa
     engine._generator = generator("vllm", 0.9)
     sampled = engine.generate(PROMPTS, 1)
     prompt_tokens = sum(map(len, engine._codec.encode(PROMPTS).values()))
-    print(sum(computed), prompt_tokens, sampled.tokens, scheduler.block_size)
     assert sum(computed) - sampled.tokens < 2 * prompt_tokens
     assert sampled.candidates[1] is None and len(set(sampled.candidates[2])) == 3
     with ThreadPoolExecutor() as threads:
