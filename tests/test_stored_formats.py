@@ -1,11 +1,11 @@
-"""What format version 1 wrote must open in every release. Never regenerate `stored/1`; add a folder beside it."""
+"""What format version 1 wrote must open in every release. Never regenerate a folder in `stored/`; add one."""
 
 import shutil
 
 import pytest
 
 import privray
-from tests.helpers import ROOT, read_jsonl
+from tests.helpers import ROOT, read_jsonl, released
 
 
 @pytest.fixture
@@ -45,3 +45,32 @@ def test_a_checkpoint_resumes(stored, without_ray):
     steps = read_jsonl(out / "metrics.jsonl")
     assert (steps[0], len(steps)) == (first_step, 3)
     assert privray.verify(out)["ok"]
+
+
+@pytest.fixture
+def records(stored, monkeypatch):
+    """A DP-SGD run and a synthesis, both cut short, on the data and the model of `stored/1`."""
+    folder = shutil.copytree(ROOT / "tests/stored/1-records", stored / "records")
+    monkeypatch.setenv("PRIVRAY_HOME", str(folder / "home"))
+    for path in (*folder.glob("*/config.yaml"), *folder.glob("home/owner/charges/*/source.json")):
+        path.write_text(path.read_text().replace("/tmp/stored-1", str(stored)))
+    return folder
+
+
+def test_a_dp_sgd_run_resumes_within_its_steps(records, stored, without_ray):
+    result = privray.align(stored / "votes.jsonl", model=stored / "base", out=records / "dp-sgd", resume=True)
+    assert [row["step"] for row in read_jsonl(records / "dp-sgd/metrics.jsonl")] == [2, 3]
+    assert result["parameters"]["training"]["lost_steps"] == 1
+    assert privray.verify(records / "dp-sgd")["ok"] and privray.budget.show("team")["spent_epsilon"] == 5
+
+
+def test_rewards_score_as_they_did_and_a_synthesis_goes_on_from_its_shards(records, stored, without_pools):
+    given = {"prompts": records / "prompts.txt", "generator": stored / "base", "encoder": records / "encoder"}
+    outcomes = read_jsonl(records / "synth/shards/shard-00000000.json")[0]["outcomes"]
+    reward = privray.rewards(records / "synth", encoder=given["encoder"])
+    for pair in outcomes:
+        better, worse = reward([pair["prompt"][0][1]] * 2, [pair["chosen"], pair["rejected"]])
+        assert better - worse == pytest.approx(pair["gap"], rel=1e-3)
+    assert privray.synth(stored / "votes.jsonl", out=records / "synth", **given)["pairs"] == 10
+    assert [row["chosen"][0]["content"] for row in released(records / "synth")[:8]] == [o["chosen"] for o in outcomes]
+    assert privray.verify(records / "synth")["ok"]

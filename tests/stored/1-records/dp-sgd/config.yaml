@@ -1,0 +1,23 @@
+format_version: 1
+command: align
+options:
+  ties: coin
+  drop_quoting_rows: false
+  data: owner:219325d6-c261-46ab-9ffb-362b8fa3df16
+  out: /tmp/stored-1/records/dp-sgd
+  epsilon: 1.0
+  account: team
+  method: dp-sgd
+  sft: false
+  max_steps: 3
+  batch_size: 4
+  model: /tmp/stored-1/base
+  revision: sha256:eb3da6dfd73c4a1246e4ae678ee99085ae9dcfa7f42dbaa7536e6e43eabf7706
+  clip_norm: 0.1
+  lora: false
+  learning_rate: 0.003
+  beta: 0.1
+  max_length: 256
+  seed: 0
+  validation_pairs: 0
+  precision: fp32

@@ -1,0 +1,23 @@
+format_version: 1
+command: synth
+options:
+  ties: coin
+  drop_quoting_rows: false
+  data: owner:508400c6-58c0-46c2-9500-7950eec677b5
+  out: /tmp/stored-1/records/synth
+  epsilon: 4.0
+  account: team
+  prompts: /tmp/stored-1/records/prompts.txt
+  generator: /tmp/stored-1/base
+  revision: sha256:eb3da6dfd73c4a1246e4ae678ee99085ae9dcfa7f42dbaa7536e6e43eabf7706
+  encoder: /tmp/stored-1/records/encoder
+  recipe: default
+  clusters: 2
+  candidates: 5
+  max_new_tokens: 6
+  temperature: 0.9
+  gap_quantile: 0.0
+  drop_cut_off: false
+  min_actors: 1
+  tensor_parallel: 1
+  seed: 0
