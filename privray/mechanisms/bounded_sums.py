@@ -40,7 +40,7 @@ class Traits:
     projection: Vectors | None = None
 
     def of(self, givers: Givers) -> Vectors:
-        rows = unit(givers.prompts) if self.source == "prompt" else unit(unit(givers.differences) @ self.basis)
+        rows = unit(givers.prompts if self.source == "prompt" else givers.directions @ self.basis)
         traits = unit(givers.sums(rows * givers.is_odd if self.source == "odd-votes" else rows))
         return traits if self.projection is None else unit(traits @ self.projection)
 
@@ -61,7 +61,7 @@ def difference_moment(givers: Givers) -> Vectors:
 
 
 def difference_sum(basis: Vectors, givers: Givers) -> Vectors:
-    return _clipped(givers.sums(unit(unit(givers.differences) @ basis))).sum(axis=0)
+    return _clipped(givers.sums(unit(givers.directions @ basis))).sum(axis=0)
 
 
 def trait_moment(traits: Traits, givers: Givers) -> Vectors:
@@ -85,9 +85,9 @@ def reward_gradients(
     A pair's loss is −log σ(θ·d), for its unit-length difference d and its cluster's row θ of `rewards`.
     With `rescale`, d is instead scaled so that its part along the basis has unit length.
     """
-    clusters, rows = traits.nearest(givers, centroids)[1], unit(givers.differences)
+    clusters, rows = traits.nearest(givers, centroids)[1], givers.directions
     along = rows @ traits.basis
-    margins = (rows * rewards[np.repeat(clusters, givers.counts)]).sum(axis=1, keepdims=True)
+    margins = np.take_along_axis(rows @ rewards.T, np.repeat(clusters, givers.counts)[:, None], axis=1)
     if rescale:
         lengths = np.linalg.norm(along, axis=1, keepdims=True).clip(1e-12)
         along, margins = along / lengths, margins / lengths

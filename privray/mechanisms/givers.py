@@ -5,13 +5,14 @@ A giver is what a guarantee protects: one record, or one annotator.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from privray.models.rewards import unit
 from privray.runtime.shards import add_up, map_shards
 
 Vectors = NDArray[np.float64]
@@ -30,6 +31,11 @@ class Givers:
     differences: NDArray[np.floating]
     prompts: NDArray[np.floating]
     counts: NDArray[np.int64]
+
+    @cached_property
+    def directions(self) -> Vectors:
+        """The differences at unit length."""
+        return unit(self.differences)
 
     @property
     def starts(self) -> NDArray[np.int64]:

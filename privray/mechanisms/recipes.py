@@ -78,7 +78,9 @@ def _corrections(
         # Steps that shrink as 1/t average the noise of them all.
         corrections = corrections - newton / step * noisy("rewards", statistic)
     # James–Stein: take off the squared length that chance and noise would give a cluster with no taste of its own.
-    by_chance = newton**2 * (sizes[:, None] + width * multiplier**2 / steps)
+    # Where the loss is flat, no step undoes an earlier one's noise, so this counts all of it.
+    noise = width * multiplier**2 * sum(step**-2 for step in range(1, steps + 1))
+    by_chance = newton**2 * (2 * sizes[:, None] + noise)
     found = np.square(corrections).sum(axis=1, keepdims=True).clip(1e-30)
     return corrections * (1 - by_chance / found).clip(0) * (sizes[:, None] > 0)
 

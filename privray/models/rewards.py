@@ -21,9 +21,11 @@ def unit(rows: NDArray[np.floating]) -> NDArray[np.float64]:
     """A copy with each row at unit length. One that has no length, or is not finite, becomes zero."""
     rows = np.array(rows, np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
-        lengths = np.linalg.norm(rows, axis=-1, keepdims=True)
+        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     usable = np.isfinite(lengths) & (lengths > 1e-6)
-    return np.divide(rows, lengths, out=np.zeros_like(rows), where=usable)
+    rows[~usable] = 0
+    rows /= np.where(usable, lengths, 1)[:, None]
+    return rows
 
 
 class Features(NamedTuple):
