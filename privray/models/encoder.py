@@ -18,7 +18,7 @@ _CHARACTERS_A_TOKEN = 16
 class Encoder:
     """Remembers recent texts, since preference data shows one response many times."""
 
-    def __init__(self, source: ModelSource, features: Features) -> None:
+    def __init__(self, source: ModelSource, features: Features, *, may_use_gpu: bool = True) -> None:
         import transformers
         from sentence_transformers import SentenceTransformer
 
@@ -27,7 +27,8 @@ class Encoder:
         self._features = features
         self._known: dict[str, NDArray[np.float32]] = {}
         try:
-            self._model = SentenceTransformer(str(source.folder), trust_remote_code=False)
+            device = None if may_use_gpu else "cpu"
+            self._model = SentenceTransformer(str(source.folder), device=device, trust_remote_code=False)
             self._window = min(self._model.max_seq_length or 512, 8192)
             self._model.max_seq_length = self._window
             self._embed([self._tail((("user", "a"),), 1), "a b"])
@@ -62,8 +63,9 @@ class Encoder:
 class RewardModel:
     """Scores text with released rewards. `seed` fixes the cluster that a prompt draws."""
 
-    def __init__(self, rewards: Rewards, encoder: ModelSource, seed: int) -> None:
-        self._rewards, self._encoder, self._seed = rewards, Encoder(encoder, rewards.features), seed
+    def __init__(self, rewards: Rewards, encoder: ModelSource, seed: int, *, may_use_gpu: bool = True) -> None:
+        self._rewards, self._seed = rewards, seed
+        self._encoder = Encoder(encoder, rewards.features, may_use_gpu=may_use_gpu)
 
     def scores(
         self, prompts: Sequence[Conversation], responses: Sequence[str]

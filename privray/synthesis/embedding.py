@@ -14,7 +14,6 @@ from privray.mechanisms.givers import row_type
 from privray.models.encoder import Encoder
 from privray.models.rewards import Features
 from privray.models.source import ModelSource
-from privray.runtime.capacity import find_capacity
 from privray.runtime.shards import map_shards
 
 # Two texts with the same tokens differ by rounding alone, which depends on the other texts in their
@@ -27,10 +26,11 @@ class _Embedder:
     source: ModelSource
     features: Features
     with_prompts: bool
+    on_gpus: bool
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self.source, self.features)
+        return Encoder(self.source, self.features, may_use_gpu=self.on_gpus)
 
     def __call__(self, job: tuple[Path, int]) -> Path:
         part, group = job
@@ -46,11 +46,11 @@ class _Embedder:
 
 
 def embed_pairs(
-    pairs: PrivatePairs, encoder: ModelSource, features: Features, with_prompts: bool, folder: Path
+    pairs: PrivatePairs, encoder: ModelSource, features: Features, folder: Path, *, with_prompts: bool, on_gpus: bool
 ) -> tuple[list[Path], NDArray[np.int64]]:
     """Files of a `row_type`, whose differences are first less second, and each row's position in the snapshot."""
     positions = write_pairs(pairs, np.zeros(len(pairs.kept), np.bool_), folder / PAIRS, None)
     jobs = [(part, n) for part in part_files(folder / PAIRS) for n in range(pq.read_metadata(part).num_row_groups)]
-    # One row group is embedded before an actor could start.
-    actor = None if len(jobs) == 1 else {"num_cpus": 1, "num_gpus": min(1, find_capacity().total("GPU"))}
-    return map_shards(_Embedder(encoder, features, with_prompts), jobs, on_ray=bool(actor), actor=actor), positions
+    # One row group is done here before an actor could start. But a GPU goes only to actors, which give it back.
+    embedder, actor = _Embedder(encoder, features, with_prompts, on_gpus), {"num_cpus": 1, "num_gpus": int(on_gpus)}
+    return map_shards(embedder, jobs, on_ray=on_gpus or len(jobs) > 1, actor=actor), positions

@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
 from privray.data.pairs import Conversation
-from privray.models.source import ModelSource
 from privray.runtime.errors import InputError
 
 
@@ -53,12 +52,12 @@ class Generator(Protocol):
     def start(self) -> Engine: ...
 
 
-def choose_engine(asked: str | None, source: ModelSource, tensor_parallel: int) -> str:
+def choose_engine(asked: str | None, tensor_parallel: int, *, is_adapter: bool = False) -> str:
     obstacle = None
     if find_spec("vllm") is None:
         obstacle = "vLLM is not installed (it is the `vllm` extra)"
-    elif source.base is not None:
-        obstacle = f"{source.name} is a LoRA adapter, which runs on transformers; merge it into its base first"
+    elif is_adapter:
+        obstacle = "the generator is a LoRA adapter, which runs on transformers; merge it into its base first"
     if asked == "vllm" and obstacle:
         raise InputError(f"--engine vllm cannot be used: {obstacle}")
     if tensor_parallel > 1 and (obstacle or asked == "transformers"):

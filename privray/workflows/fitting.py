@@ -53,7 +53,14 @@ def plan_of(receipt: Receipt) -> SynthesisPlan:
 
 @contextmanager
 def fitted(
-    pairs: PrivatePairs, plan: SynthesisPlan, encoder: ModelSource, payer: Payer, temporary: Path, coins: Coins | None
+    pairs: PrivatePairs,
+    plan: SynthesisPlan,
+    encoder: ModelSource,
+    payer: Payer,
+    temporary: Path,
+    coins: Coins | None,
+    *,
+    on_gpus: bool,
 ) -> Iterator[tuple[Rewards, Receipt]]:
     """The block must publish the rewards. The slow part, which is the one that may fail, comes before the charge."""
     from privray.synthesis.embedding import embed_pairs
@@ -61,7 +68,9 @@ def fitted(
     report_selection(pairs)
     payer.precheck(plan.guarantee)
     say(f"Embedding them with {encoder.name}.")
-    parts, positions = embed_pairs(pairs, encoder, recipes.FEATURES[plan.recipe], plan.clusters_prompts, temporary)
+    parts, positions = embed_pairs(
+        pairs, encoder, recipes.FEATURES[plan.recipe], temporary, with_prompts=plan.clusters_prompts, on_gpus=on_gpus
+    )
     index = pairs.snapshot.index
     owners = index["annotator"][positions] if plan.by_annotator else np.arange(len(positions))
     with payer.paying(pairs, plan.guarantee, MECHANISM, (plan, encoder.revision), coins) as (charge, coins):

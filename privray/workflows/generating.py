@@ -42,6 +42,7 @@ class Generation:
     generator: Generator
     inherited: list[Receipt]
     pools: tuple[Pool, Pool]
+    has_gpus: bool
 
     @staticmethod
     def check(options: SynthOptions, prompts: Prompts, encoder: ModelSource) -> "Generation":
@@ -57,19 +58,21 @@ class Generation:
             from privray.synthesis.remote import RemoteGenerator
 
             generator, inherited = RemoteGenerator.check(options.generator, options.generator_model, sampling), []
-            pools = size_pools(find_capacity(), generator.engine, *sizes)
         else:
+            # What can be refused without the weights is refused before they are downloaded.
+            size_pools(find_capacity(), choose_engine(options.engine, options.tensor_parallel), *sizes)
             source = find_model(options.generator, options.revision)
             inherited = inherited_receipts(source)
-            engine = choose_engine(options.engine, source, options.tensor_parallel)
-            pools = size_pools(find_capacity(), engine, *sizes)
+            engine = choose_engine(options.engine, options.tensor_parallel, is_adapter=source.base is not None)
 
             from privray.synthesis.local import LocalGenerator
 
             generator = LocalGenerator.check(source, engine, sampling, options.tensor_parallel, prompts.conversations)
         fixed = {"generator": generator.name, "generator_model" if remote else "revision": generator.revision}
         options = options.model_copy(update=fixed | {"max_new_tokens": generator.sampling.max_new_tokens})
-        return Generation(options, prompts, encoder, generator, inherited, pools)
+        capacity = find_capacity()
+        pools = size_pools(capacity, generator.engine, *sizes)
+        return Generation(options, prompts, encoder, generator, inherited, pools, capacity.total("GPU") > 0)
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -86,7 +89,7 @@ class Generation:
         least, most = self.pools[0].least, self.pools[0].most
         actors = f"{least} to {most}" if most > least else least
         say(f"Generating for {left:,} prompts, on {actors} {self.generator.engine} actor(s).")
-        scorer = partial(RewardModel, rewards, self.encoder, self.options.seed)
+        scorer = partial(RewardModel, rewards, self.encoder, self.options.seed, may_use_gpu=self.pools[1].gpus > 0)
         try:
             with tqdm(total=len(prompts), initial=len(prompts) - left, unit="prompt", mininterval=2) as progress:
                 for work in stream(shards, self.generator, scorer, self.pools, self.options.drop_cut_off):

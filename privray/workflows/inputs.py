@@ -97,7 +97,7 @@ class Release:
         try:
             return find_model(moved_to or named["name"], named["revision"])
         except InputError as error:
-            raise InputError(f"{self.folder} needs --encoder {named['name']}, or a copy of it: {error}") from None
+            raise InputError(f"{self.folder} needs --encoder {named['name']}, as it was fitted with: {error}") from None
 
 
 def holds_pairs(folder: Path) -> bool:

@@ -98,10 +98,13 @@ def _fit(data: PrivateData, options: SynthOptions, payer: Payer, coins: Coins | 
             warn(f"{shared:,} of the --prompts are in the private data too. They will be published verbatim.")
         encoder = find_model(options.encoder or DEFAULT_ENCODER)
         generation, plan = Generation.check(options, prompts, encoder), fitting.plan_for(options, pairs)
-        Encoder(encoder, FEATURES[plan.recipe])
+        Encoder(encoder, FEATURES[plan.recipe], may_use_gpu=False)
         settings = {"encoder": encoder.name, "recipe": plan.recipe, "clusters": plan.clusters}
         with (
-            fitting.fitted(pairs, plan, encoder, payer, temporary, coins) as (rewards, receipt),
+            fitting.fitted(pairs, plan, encoder, payer, temporary, coins, on_gpus=generation.has_gpus) as (
+                rewards,
+                receipt,
+            ),
             staged(payer.out) as stage,
         ):
             rewards.save(stage)

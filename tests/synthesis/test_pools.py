@@ -110,12 +110,13 @@ def test_embedding_on_ray_data_gives_the_same_rows_and_leaves_no_text_with_ray(t
 
     def embedded(name):
         (folder := tmp_path / name).mkdir()
-        parts, _ = embed_pairs(data.read(folder), find_model(str(tiny_encoder)), Features(True, 0.2), True, folder)
+        given = data.read(folder), find_model(str(tiny_encoder)), Features(True, 0.2), folder
+        parts, _ = embed_pairs(*given, with_prompts=True, on_gpus=False)
         return len(parts), np.concatenate([np.load(part) for part in parts]).view("f4")
 
-    (one, here) = embedded("here")
+    one, here = embedded("here")
     monkeypatch.setattr(pair_files, "_PART_CHARACTERS", 4000)
-    (several, on_ray) = embedded("ray")
+    several, on_ray = embedded("ray")
     assert one == 1 < several
     np.testing.assert_allclose(on_ray, here, atol=1e-5)
     [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
