@@ -24,6 +24,8 @@ from privray.synthesis.pairing import Pair, make_pairs
 
 # An actor that keeps dying, of too little memory say, must end the job in the end.
 _FAULTS = {"max_restarts": 10, "max_task_retries": 5}
+# vLLM and servers batch across shards, so they take several, and stay full while one's last responses finish.
+_SHARDS_AT_ONCE = {"transformers": 1, "url": 2, "vllm": 4}
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def size_pools(
 ) -> tuple[Pool, Pool]:
     """Generators, and scorers. By default the generators may take the whole cluster."""
     cpus, gpus = capacity.total("CPU"), int(capacity.total("GPU"))
-    at_once = 1 if engine == "transformers" else 2
+    at_once = _SHARDS_AT_ONCE[engine]
     if engine != "url" and (gpus or tensor_parallel > 1):
         room = capacity.room_for("GPU", tensor_parallel)
         if least > room:

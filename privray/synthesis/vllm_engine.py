@@ -20,8 +20,8 @@ _ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
-# The CPU build has no compiled mode and no fast bf16.
-_ON_CPU = {"dtype": "float32", "enforce_eager": True}
+# The CPU build has no compiled mode and no fast bf16, and crashes on a seeded request whose prefill is split.
+_ON_CPU = {"dtype": "float32", "enforce_eager": True, "enable_chunked_prefill": False}
 
 
 def start_vllm(generator: LocalGenerator) -> Any:

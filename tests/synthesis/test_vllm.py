@@ -39,3 +39,7 @@ def test_vllm_gives_transformers_greedy_text_from_one_prefill_and_repeats_its_sa
 
     engine._generator = generator("vllm", 0.01)
     assert engine.generate(PROMPTS, 0) == greedy
+
+    # More tokens than one step takes, so that vLLM would split a prefill if it could.
+    long = [(("user", f"{word} " * (scheduler.max_num_scheduled_tokens * 3 // 5)),) for word in ("yes", "no")]
+    assert all(engine.generate(long, 0).candidates)
