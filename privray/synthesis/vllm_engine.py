@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
-from threading import Lock
 from typing import Any
 
 import torch
@@ -59,24 +59,32 @@ def sampling_parameters(generator: LocalGenerator, next_turn: str | None, seed: 
 
 class VllmEngine:
     def __init__(self, generator: LocalGenerator) -> None:
-        self._generator, self._codec, self._llm = generator, Codec(generator), start_vllm(generator)
-        self._lock, self._request_ids = Lock(), map(str, count())
+        # One thread does all of vLLM's work. Each further one would start OpenMP threads of its own, and slow them all.
+        self._thread, self._request_ids = ThreadPoolExecutor(1), map(str, count())
+        self._generator, self._codec = generator, Codec(generator)
+        self._llm = self._thread.submit(start_vllm, generator).result()
         self._finished: dict[str, list[tuple[Candidate, int]]] = {}
 
     def generate(self, prompts: Sequence[Conversation], seed: int) -> Generated:
-        engine, requests = self._llm.llm_engine, {}
-        with self._lock:
-            for number, tokens in self._codec.encode(prompts).items():
-                requests[number] = next(self._request_ids)
-                # vLLM gives a request's candidates the seeds that follow its own.
-                own_seed = seed + number * self._generator.sampling.candidates
-                parameters = sampling_parameters(self._generator, self._codec.next_turn, own_seed)
-                engine.add_request(requests[number], {"prompt_token_ids": tokens}, parameters)
-        # Whichever thread has the lock steps the engine for all of them.
+        requests = self._thread.submit(self._add, prompts, seed).result()
         while not all(request in self._finished for request in requests.values()):
-            with self._lock:
-                for output in engine.step() if engine.has_unfinished_requests() else []:
-                    self._finished[output.request_id] = [self._codec.decode(o.token_ids) for o in output.outputs]
+            self._thread.submit(self._step).result()
         decoded = {number: self._finished.pop(request) for number, request in requests.items()}
         candidates = [[c for c, _ in decoded[n]] if n in decoded else None for n in range(len(prompts))]
         return Generated(candidates, sum(length for outputs in decoded.values() for _, length in outputs))
+
+    def _add(self, prompts: Sequence[Conversation], seed: int) -> dict[int, str]:
+        requests = {}
+        for number, tokens in self._codec.encode(prompts).items():
+            requests[number] = next(self._request_ids)
+            # vLLM gives a request's candidates the seeds that follow its own.
+            own_seed = seed + number * self._generator.sampling.candidates
+            parameters = sampling_parameters(self._generator, self._codec.next_turn, own_seed)
+            self._llm.llm_engine.add_request(requests[number], {"prompt_token_ids": tokens}, parameters)
+        return requests
+
+    def _step(self) -> None:
+        """Moves every shard's requests on, whichever shard asked."""
+        engine = self._llm.llm_engine
+        for output in engine.step() if engine.has_unfinished_requests() else []:
+            self._finished[output.request_id] = [self._codec.decode(one.token_ids) for one in output.outputs]
