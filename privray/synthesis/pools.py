@@ -54,15 +54,17 @@ class Work:
 def size_pools(
     capacity: Capacity, engine: str, least: int, most: int | None, tensor_parallel: int
 ) -> tuple[Pool, Pool]:
-    """Generators, and scorers. By default the generators may take the whole cluster."""
-    cpus, gpus = capacity.total("CPU"), int(capacity.total("GPU"))
-    at_once = _SHARDS_AT_ONCE[engine]
-    if engine != "url" and (gpus or tensor_parallel > 1):
+    """Generators, and scorers. By default the generators may take all that the cluster has now, and no more."""
+    on_gpus = engine != "url" and (capacity.total("GPU") > 0 or tensor_parallel > 1)
+    each = ("GPU", tensor_parallel) if on_gpus else ("CPU", capacity.largest("CPU") or 1)
+    capacity = capacity.grown_for(1 if engine == "url" else most or least, *each)
+    cpus, gpus, at_once = capacity.total("CPU"), int(capacity.total("GPU")), _SHARDS_AT_ONCE[engine]
+    if on_gpus:
         room = capacity.room_for("GPU", tensor_parallel)
         if least > room:
             raise InputError(
                 f"--min-actors {least} with --tensor-parallel {tensor_parallel} needs {least * tensor_parallel} GPUs, "
-                f"{tensor_parallel} to a node, but Ray can have {gpus}, {capacity.largest('GPU'):g} to a node"
+                f"{tensor_parallel} to a node, but Ray has {gpus}, {capacity.largest('GPU'):g} to a node"
             )
         most = min(most or room, room)
         generators = Pool(least, most, min(1, cpus / most / 2), tensor_parallel, 1, at_once)

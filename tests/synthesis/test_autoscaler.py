@@ -25,7 +25,7 @@ def test_a_backlog_brings_nodes_to_an_empty_cluster_and_they_go_afterwards(tiny_
     words = [sys.executable, "-m", "tests.synthesis.test_autoscaler", tiny_model, tiny_encoder, tmp_path]
     subprocess.run([*APART, "bash", "-c", script, "-", *words], cwd=ROOT, check=True, timeout=900)
     seen = json.loads((tmp_path / "seen.json").read_text())
-    assert (seen["capacity"], seen["nodes"][0], max(seen["nodes"]), seen["nodes"][-1]) == (4, 0, 2, 0)
+    assert (seen["nodes"][0], max(seen["nodes"]), seen["nodes"][-1]) == (0, 2, 0)
     assert seen["prompts"] == 400 and privray.verify(tmp_path / "set")["ok"]
 
 
@@ -41,10 +41,10 @@ def start_head(folder):
         "max_workers": 2,
         "idle_timeout_minutes": 0.2,
         "provider": provider | dict.fromkeys(switches, True),
-        "head_node_type": "head",
+        "head_node_type": "ray.head.default",
         "available_node_types": {
-            "head": {"resources": {"CPU": 0}, "max_workers": 0, "node_config": {}},
-            "worker": {"resources": {"CPU": 2, "object_store_memory": 10**8}, "max_workers": 2, "node_config": {}},
+            "ray.head.default": {"resources": {"CPU": 0}, "max_workers": 0, "node_config": {}},
+            "worker": {"resources": {"CPU": 1, "object_store_memory": 10**8}, "max_workers": 2, "node_config": {}},
         },
         "auth": {},
         "file_mounts": {},
@@ -65,7 +65,8 @@ def main(model, encoder, folder):
     import ray
 
     start_head(folder)
-    nodes, capacity = [], wait_until(lambda: find_capacity().total("CPU"), 60)
+    assert find_capacity().can_grow
+    nodes = []
 
     def count():
         nodes.append(sum(node["Alive"] for node in ray.nodes()) - 1)
@@ -73,11 +74,11 @@ def main(model, encoder, folder):
 
     options = {"prompts": write_prompts(folder / "prompts.txt", 400), "generator": model, "encoder": encoder}
     with ThreadPoolExecutor() as background:
-        job = background.submit(privray.synth, HELD_OUT, epsilon=1, out=folder / "set", **options)
+        job = background.submit(privray.synth, HELD_OUT, epsilon=1, max_actors=2, out=folder / "set", **options)
         wait_until(lambda: (count(), job.done())[1], 600)
     prompts = job.result()["prompts"]
     wait_until(lambda: not count(), 280)
-    (folder / "seen.json").write_text(json.dumps({"capacity": capacity, "nodes": nodes, "prompts": prompts}))
+    (folder / "seen.json").write_text(json.dumps({"nodes": nodes, "prompts": prompts}))
 
 
 if __name__ == "__main__":

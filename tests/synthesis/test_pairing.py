@@ -63,15 +63,24 @@ def test_a_long_prompt_does_not_push_the_response_out_of_the_encoders_window(tin
     assert min(np.linalg.norm(same - other_response), np.linalg.norm(same - other_prompt)) > 0.01
 
 
-def test_pools_are_sized_to_what_the_cluster_can_ever_have():
+def test_pools_are_sized_to_what_the_cluster_has():
     cluster = Capacity([({"CPU": 4}, 1), ({"CPU": 16, "GPU": 4}, 3)])
     generators, scorers = size_pools(cluster, "vllm", 1, None, 2)
     assert (generators.most, generators.gpus, scorers.gpus) == (6, 2, 0)
     generators, scorers = size_pools(cluster, "vllm", 1, 5, 2)
     assert (generators.most, scorers.most, scorers.gpus) == (5, 2, 1)
     for least, tensor_parallel in ((7, 2), (1, 8)):
-        with pytest.raises(InputError, match="Ray can have 12, 4 to a node"):
+        with pytest.raises(InputError, match="Ray has 12, 4 to a node"):
             size_pools(cluster, "vllm", least, None, tensor_parallel)
+
+
+def test_under_an_autoscaler_the_pools_may_ask_for_more_than_there_is():
+    cluster = Capacity([({"CPU": 16, "GPU": 4}, 1)], can_grow=True)
+    assert size_pools(cluster, "vllm", 1, None, 2)[0].most == 2
+    generators, _ = size_pools(cluster, "vllm", 3, 9, 2)
+    assert (generators.least, generators.most, generators.gpus) == (3, 9, 2)
+    generators, _ = size_pools(Capacity([({"CPU": 8}, 1)], can_grow=True), "transformers", 1, 3, 1)
+    assert (generators.most, generators.threads) == (3, 8)
 
 
 @given(st.integers(1, 64), st.integers(1, 5), st.integers(1, 9), st.sampled_from(["vllm", "transformers", "url"]))

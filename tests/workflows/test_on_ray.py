@@ -15,6 +15,7 @@ import privray
 from privray.data import pair_files
 from privray.models.source import find_model
 from privray.models.token_store import TokenStore
+from privray.runtime.capacity import find_capacity
 from privray.runtime.cluster import connect
 from privray.training import preparation
 from tests import tiny
@@ -123,6 +124,7 @@ def test_the_embedded_ray_is_private_and_silent():
     import ray
 
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    assert not find_capacity().can_grow
     [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
     environment = raylet.environ()
     assert (environment["RAY_USAGE_STATS_ENABLED"], environment["RAY_AUTH_MODE"]) == ("0", "token")
