@@ -84,7 +84,7 @@ def from_values(prompt: Any, a: Any, b: Any, vote: Vote, system: Any = None) -> 
         if is_transcript(a) and is_transcript(b):
             history, a, b = _from_transcripts(a, b)
         elif is_transcript(prompt) and prompt.rstrip().endswith(_ASSISTANT):
-            history, a, b = _turns(_marked(prompt).rstrip().removesuffix(_ASSISTANT)), _said(a), _said(b)
+            history, a, b = prompt_turns(prompt, "prompt"), _said(a), _said(b)
         elif isinstance(prompt, list | dict):
             history = messages(prompt, "prompt")
         else:

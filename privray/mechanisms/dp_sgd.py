@@ -28,8 +28,8 @@ def default_batch_size(records: int) -> int:
     return min(records, max(16, min(4096, records // 10)))
 
 
-def record_unit(by_annotator: bool) -> Unit:
-    return Unit.ANNOTATOR_RECORDS if by_annotator else Unit.RECORD
+def record_guarantee(epsilon: float, delta: float, by_annotator: bool) -> Guarantee:
+    return Guarantee(Unit.ANNOTATOR_RECORDS if by_annotator else Unit.RECORD, as_typed(epsilon), as_typed(delta))
 
 
 def record_claim(epsilon: float, delta: float, by_annotator: bool) -> str:
@@ -90,7 +90,7 @@ class DpSgdPlan:
 
     @property
     def guarantee(self) -> Guarantee:
-        return Guarantee(record_unit(self.by_annotator), as_typed(self.epsilon), as_typed(self.delta))
+        return record_guarantee(self.epsilon, self.delta, self.by_annotator)
 
     @property
     def events(self) -> list[Gaussian]:

@@ -16,7 +16,7 @@ from privray.mechanisms import dp_sgd
 from privray.mechanisms.givers import Givers, ShardedGivers, Vectors
 from privray.privacy.accounting import Gaussian, calibrate, default_delta
 from privray.privacy.coins import Coins
-from privray.privacy.guarantee import Guarantee, as_typed
+from privray.privacy.guarantee import Guarantee
 from privray.privacy.noise import Noise
 
 MECHANISM = "dpprefsyn"
@@ -64,7 +64,7 @@ class SynthesisPlan:
 
     @property
     def guarantee(self) -> Guarantee:
-        return Guarantee(dp_sgd.record_unit(self.by_annotator), as_typed(self.epsilon), as_typed(self.delta))
+        return dp_sgd.record_guarantee(self.epsilon, self.delta, self.by_annotator)
 
     @property
     def events(self) -> list[Gaussian]:

@@ -24,6 +24,11 @@ def load_config(source: ModelSource) -> Any:
     return config
 
 
+def position_limit(text_config: Any) -> int:
+    """A model that states none has none in practice."""
+    return getattr(text_config, "max_position_embeddings", None) or 1 << 30
+
+
 def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
     """With `dtype="auto"` the weights stay in their memory-mapped files until something copies them."""
     config = load_config(source)

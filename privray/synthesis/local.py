@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from privray.data.pairs import Conversation
-from privray.models.loading import load_config, load_model
+from privray.models.loading import load_config, load_model, position_limit
 from privray.models.source import ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.runtime.errors import InputError
@@ -31,7 +31,7 @@ class LocalGenerator:
     ) -> "LocalGenerator":
         """A `max_new_tokens` of zero asks for the default."""
         config = load_config(source).get_text_config()
-        limit = getattr(config, "max_position_embeddings", None) or 1 << 30
+        limit = position_limit(config)
         sampling = sampling._replace(max_new_tokens=sampling.max_new_tokens or min(256, limit // 2))
         if getattr(config, "num_attention_heads", tensor_parallel) % tensor_parallel:
             raise InputError(f"--tensor-parallel must divide the generator's {config.num_attention_heads} heads")

@@ -14,7 +14,7 @@ from privray.mechanisms.votes import break_ties
 from privray.models.rewards import Rewards
 from privray.models.source import ModelSource
 from privray.privacy.coins import Coins
-from privray.privacy.guarantee import Guarantee, as_typed
+from privray.privacy.guarantee import Guarantee
 from privray.privacy.receipt import Cost, Receipt
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError
@@ -28,8 +28,7 @@ def least_cost(options: SynthOptions) -> Guarantee:
     """As far as it is known before the data is read, which the default δ is not."""
     if options.epsilon is None:
         raise InputError("--epsilon is required with private data")
-    unit = dp_sgd.record_unit(options.annotator_column is not None)
-    return Guarantee(unit, as_typed(options.epsilon), as_typed(options.delta or 0))
+    return dp_sgd.record_guarantee(options.epsilon, options.delta or 0, options.annotator_column is not None)
 
 
 def plan_for(options: SynthOptions, pairs: PrivatePairs) -> SynthesisPlan:

@@ -13,7 +13,7 @@ from privray.mechanisms.coefficients import CoefficientPlan
 from privray.mechanisms.dp_sgd import DpSgdPlan
 from privray.mechanisms.votes import break_ties
 from privray.privacy.coins import Coins
-from privray.privacy.guarantee import Guarantee, as_typed
+from privray.privacy.guarantee import Guarantee
 from privray.privacy.receipt import Cost, Receipt, read_receipt
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
@@ -34,8 +34,7 @@ def least_cost(options: AlignOptions) -> Guarantee:
     votes = release.vote_plan(options)
     if options.method != dp_sgd.MECHANISM:
         return votes.guarantee
-    unit = dp_sgd.record_unit(options.annotator_column is not None)
-    return Guarantee(unit, as_typed(votes.epsilon), as_typed(options.delta or 0))
+    return dp_sgd.record_guarantee(votes.epsilon, options.delta or 0, options.annotator_column is not None)
 
 
 def public_count(options: AlignOptions, pairs: PrivatePairs) -> int:

@@ -11,7 +11,7 @@ from torch import nn
 from privray.data.pair_files import count_rows, part_files
 from privray.mechanisms.dp_sgd import DEFAULT_CLIP_NORM
 from privray.mechanisms.taps import layers_for_opacus, require_clippable
-from privray.models.loading import add_lora, load_config, load_model
+from privray.models.loading import add_lora, load_config, load_model, position_limit
 from privray.models.scorer import why_not_packed
 from privray.models.source import ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
@@ -40,7 +40,7 @@ class CheckedModel:
     @staticmethod
     def check(source: ModelSource, options: AlignOptions, role_orders: Iterable[Sequence[str]]) -> "CheckedModel":
         config = load_config(source).get_text_config()
-        limit = getattr(config, "max_position_embeddings", None) or 1 << 30
+        limit = position_limit(config)
         if options.max_length and options.max_length > limit:
             raise InputError(f"--max-length {options.max_length} is past the model's {limit} positions")
         encoder = PairEncoder(load_tokenizer(source), options.max_length or min(1024, limit))
