@@ -26,14 +26,15 @@ SAMPLE = Path(__file__).parents[1] / "examples" / "help_desk_held_out.jsonl"
 
 
 def bare(options: Any) -> dict[str, float]:
+    from privray.models.vllm import start_vllm
     from privray.synthesis.local import Codec, LocalGenerator
-    from privray.synthesis.vllm_engine import sampling_parameters, start_vllm
+    from privray.synthesis.vllm_engine import sampling_parameters
 
     prompts, started = read_prompts(str(PROMPTS), options.prompts).conversations, time.time()
     sampling = Sampling(5, options.max_new_tokens, 0.9)
     generator = LocalGenerator.check(find_model(options.model), options.engine, sampling, 1, prompts)
     if options.engine == "vllm":
-        llm, began = start_vllm(generator), time.time()
+        llm, began = start_vllm(generator.source, generator.context), time.time()
         inputs = [{"prompt_token_ids": tokens} for tokens in Codec(generator).encode(prompts).values()]
         answers = llm.generate(inputs, sampling_parameters(generator, None, 0), use_tqdm=False)
         tokens = sum(len(output.token_ids) for answer in answers for output in answer.outputs)

@@ -21,8 +21,10 @@ __all__ = [
     "plan",
     "release",
     "rewards",
+    "serve",
     "submit",
     "synth",
+    "token",
     "verify",
 ]
 
@@ -32,4 +34,4 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'privray' has no attribute {name!r}")
     module = import_module(f"privray.workflows.{name}")
-    return module if name == "budget" else getattr(module, name)
+    return module if name in ("budget", "token") else getattr(module, name)

@@ -4,6 +4,8 @@ import pytest
 
 from privray.runtime.cluster import silence_telemetry
 
+pytest_plugins = ["tests.databases"]
+
 silence_telemetry()
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
@@ -22,7 +24,8 @@ else:
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIVRAY_HOME", str(tmp_path / "home"))
-    monkeypatch.delenv("PRIVRAY_LEDGER", raising=False)
+    for name in ("PRIVRAY_LEDGER", "PRIVRAY_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
     return tmp_path / "home"
 
 
@@ -65,20 +68,14 @@ def without_pools(monkeypatch):
 
 @pytest.fixture
 def process_group():
-    import torch.distributed as dist
+    from tests.workers import alone
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
+    with alone():
+        yield
 
 
 @pytest.fixture
 def without_ray(monkeypatch, process_group):
-    """Runs the real loop in this process. Starting a Ray worker takes longer than these runs do."""
-    import torch
+    from tests.workers import train_here
 
-    from privray.training.launch import Workers
-    from privray.training.loop import train
-
-    monkeypatch.setattr("privray.workflows.align.find_workers", lambda _: Workers(1, 1))
-    monkeypatch.setattr("privray.workflows.align.launch", lambda plan, *_: train(plan, torch.device("cpu")))
+    train_here(monkeypatch)

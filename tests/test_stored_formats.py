@@ -1,10 +1,11 @@
-"""What format version 1 wrote must open in every release. Never regenerate a folder in `stored/`; add one."""
+"""What each format version wrote must open in every release. Never regenerate a folder in `stored/`; add one."""
 
 import shutil
 
 import pytest
 
 import privray
+from privray.ledger.store import Ledger
 from tests.helpers import ROOT, read_jsonl, released
 
 
@@ -74,3 +75,20 @@ def test_rewards_score_as_they_did_and_a_synthesis_goes_on_from_its_shards(recor
     assert privray.synth(stored / "votes.jsonl", out=records / "synth", **given)["pairs"] == 10
     assert [row["chosen"][0]["content"] for row in released(records / "synth")[:8]] == [o["chosen"] for o in outcomes]
     assert privray.verify(records / "synth")["ok"]
+
+
+def test_a_ledger_of_version_2_keeps_its_key_tokens_and_history(tmp_path, monkeypatch):
+    folder = shutil.copytree(ROOT / "tests/stored/2", tmp_path / "stored")
+    assert privray.verify(folder / "release", public_key=folder / "ledger.pub")["signature_checked"]
+    monkeypatch.setenv("PRIVRAY_LEDGER", str(folder / "ledger.sqlite"))
+    assert privray.budget.key()["public_key"] == (folder / "ledger.pub").read_text().strip()
+    assert Ledger().identify((folder / "token.txt").read_text().strip()).accounts == ["team"]
+    assert [event["event"] for event in privray.budget.history(account="team")["events"]] == [
+        "opened",
+        "reserved",
+        "committed",
+        "signed",
+    ]
+    privray.release(folder / "release", epsilon=1, out=tmp_path / "less")
+    assert privray.verify(tmp_path / "less", public_key=folder / "ledger.pub")["ok"]
+    assert privray.budget.show("team")["spent_epsilon"] == 2

@@ -2,6 +2,10 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
 
 from tests.helpers import ROOT
 
@@ -28,3 +32,21 @@ def on_workers(count, function, folder):
     finally:
         for worker in workers:
             worker.kill()
+
+
+@contextmanager
+def alone():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def train_here(monkeypatch):
+    """Runs the real loop in this process. Starting a Ray worker takes longer than these runs do."""
+    from privray.training.launch import Workers
+    from privray.training.loop import train
+
+    monkeypatch.setattr("privray.workflows.align.find_workers", lambda _: Workers(1, 1))
+    monkeypatch.setattr("privray.workflows.align.launch", lambda plan, *_: train(plan, torch.device("cpu")))

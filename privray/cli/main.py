@@ -26,11 +26,21 @@ _COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
     "synth": (options.SynthOptions, "data", "make private synthetic pairs, to share and train on for free"),
     "evaluate": (options.EvaluateOptions, "run", "measure reward accuracy and margin on held-out pairs"),
     "verify": (options.VerifyOptions, "folder", "check a receipt's ε, files and charge"),
+    "serve": (options.ServeOptions, "runs", "serve models, the budget service and its dashboard"),
     "submit": (options.SubmitOptions, "spec", "run a job spec"),
     "budget create": (options.NewAccountOptions, "name", "open an account with a cap"),
     "budget show": (options.AccountOptions, "name", "show an account's spending and charges"),
     "budget list": (options.LedgerOptions, None, "list the accounts"),
     "budget cancel": (options.ChargeOptions, "charge", "free a reservation that was never committed"),
+    "budget history": (options.HistoryOptions, None, "show or export all that has happened to the ledger"),
+    "budget key": (options.LedgerOptions, None, "print the public key that checks this ledger's receipts"),
+    "token create": (options.NewTokenOptions, "name", "make a token, and show it once"),
+    "token list": (options.LedgerOptions, None, "list the tokens"),
+    "token revoke": (options.TokenOptions, "name", "refuse a token from now on"),
+}
+_GROUPS = {
+    "budget": "open accounts, and see what they have spent",
+    "token": "make and revoke the tokens that open `privray serve`",
 }
 
 
@@ -46,7 +56,7 @@ def _parser() -> _Parser:
     for command, (model, positional, purpose) in _COMMANDS.items():
         group, _, name = command.rpartition(" ")
         if group not in groups:
-            holder = groups[""].add_parser(group, help="open accounts, and see what they have spent")
+            holder = groups[""].add_parser(group, help=_GROUPS[group])
             groups[group] = holder.add_subparsers(metavar="ACTION", required=True)
         sub = groups[group].add_parser(
             name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS, allow_abbrev=False
@@ -68,7 +78,7 @@ def _add_option(parser: argparse.ArgumentParser, key: str, field: Any, positiona
     elif choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
         settings["metavar"] = "|".join(choices)
     elif get_origin(field.annotation) is list:
-        settings |= {"nargs": "+"} if field.is_required() else {"action": "append"}
+        settings |= {"nargs": "+" if field.is_required() else "*"} if positional else {"action": "append"}
     if positional:
         parser.add_argument(key, metavar=key.upper(), **settings)
     else:
@@ -93,7 +103,12 @@ def main(argv: list[str] | None = None) -> int:
         return _fail(first_line(error), 1, argv)
     except KeyboardInterrupt:
         return _fail("interrupted", 1, argv)
-    print(json.dumps(result) if "--json" in argv else printing.describe(result.get("command", command), result))
+    shown = json.dumps(result) if "--json" in argv else printing.describe(result.get("command", command), result)
+    print(shown, flush=True)
+    if result.get("in_this_process"):
+        from privray.serving.deploying import wait_until_stopped
+
+        wait_until_stopped()
     return 0 if result.get("ok", True) else 1
 
 

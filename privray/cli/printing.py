@@ -137,6 +137,12 @@ def _verify(result: Result) -> Iterator[str]:
     yield f"OK: the guarantee follows from its parameters, and {result['files_checked']} files match their digests."
     reason = result["charge_unchecked_because"]
     yield f"The charge was NOT checked: {reason}." if reason else "The ledger holds the charge."
+    if result["signature_checked"]:
+        yield f"The receipt is as {result['signature']['public_key']} signed it."
+    elif result["signature"]:
+        yield "Who signed the receipt was NOT checked: give --public-key."
+    else:
+        yield "The receipt is NOT signed, so a consistent edit would pass."
     yield from _guarantee(result)
 
 
@@ -161,6 +167,40 @@ def _accounts(result: Result) -> Iterator[str]:
     yield from [_standing(account) for account in result["accounts"]] or ["The ledger has no accounts."]
 
 
+def _history(result: Result) -> Iterator[str]:
+    if result["out"]:
+        yield f"Wrote {len(result['events']):,} events to {result['out']}."
+        return
+    for event in result["events"]:
+        amount = event["unit"] and _cost(event | {name: float(event[name]) for name in ("epsilon", "delta")})
+        amount = "NOT PRIVATE" if event["unit"] == "none" else amount
+        words = [event["time"], event["event"], event["account"], event["charge"], amount, event["detail"]]
+        yield "  ".join(filter(None, words)) + f"  (by {event['actor']})"
+    if not result["events"]:
+        yield "Nothing has happened yet."
+
+
+def _token(token: Result) -> Iterator[str]:
+    accounts = f" on {', '.join(token['accounts'])}" if token["accounts"] else ""
+    yield f"{token['name']}: {token['role']}{accounts}" + (f"; revoked {token['revoked']}" if token["revoked"] else "")
+    if "token" in token:
+        yield f"Keep this now, as it cannot be shown again:\n{token['token']}"
+
+
+def _tokens(result: Result) -> Iterator[str]:
+    yield from [line for token in result["tokens"] for line in _token(token)] or ["The ledger has no tokens."]
+
+
+def _serve(result: Result) -> Iterator[str]:
+    yield f"Serving at {result['url']}" + (", until Ctrl-C" if result["in_this_process"] else "")
+    for model in result["models"]:
+        yield f"  model {model['id']}: {model['guarantee']}, on {model['engine']}"
+    if result["budget"]:
+        yield f"  the budget service: give jobs --ledger {result['url']}"
+    if result["admin_token"]:
+        yield f"The first admin token, which cannot be shown again:\n{result['admin_token']}"
+
+
 _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "inspect": _inspect,
     "plan": _plan,
@@ -173,4 +213,10 @@ _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "budget show": _account,
     "budget cancel": _account,
     "budget list": _accounts,
+    "budget history": _history,
+    "budget key": lambda result: iter([result["public_key"]]),
+    "token create": _token,
+    "token list": _tokens,
+    "token revoke": _token,
+    "serve": _serve,
 }

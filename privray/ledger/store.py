@@ -1,71 +1,70 @@
 """The ledger in a database: a SQLite file or PostgreSQL, through the same code."""
 
+import copy
 import hmac
 import os
 import secrets
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
-from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sql
-from sqlalchemy.exc import IntegrityError, SQLAlchemyError
-from sqlalchemy.schema import CreateTable
 
-from privray.ledger import tables
-from privray.ledger.accounts import Account, Charge, State
-from privray.privacy.guarantee import Guarantee, Unit
-from privray.runtime.errors import InputError, PrivRayError, first_line
+from privray.ledger import charges, history, tables, tokens
+from privray.ledger.accounts import Account, Charge, ConflictError, State
+from privray.ledger.database import Database
+from privray.ledger.tokens import Role, Token
+from privray.privacy.guarantee import Guarantee
+from privray.privacy.receipt import Receipt
+from privray.privacy.signatures import Signature, SigningKey
 from privray.runtime.home import home
+
+
+def ledger_location(given: str | None) -> str:
+    return given or os.environ.get("PRIVRAY_LEDGER") or str(home() / "ledger.sqlite")
 
 
 class Ledger:
     """Reserve, check all that can fail, commit for good, and only then draw noise."""
 
-    def __init__(self, location: str | None = None, *, create: bool = True) -> None:
-        self._engine = _engine(location or os.environ.get("PRIVRAY_LEDGER"), create)
-        if create:
-            self._create_tables()
+    # Whoever can open the database needs no token.
+    token = None
+
+    def __init__(self, location: str | None = None, *, create: bool = True, pooled: bool = False) -> None:
+        database = Database(ledger_location(location), create=create, pooled=pooled)
+        # It opens this ledger from another process or folder, and may hold a password.
+        self.location = database.location
+        self._transaction, self._actor = database.transaction, "direct"
         with self._transaction() as db:
             row = db.execute(sql.select(tables.ledger)).one()
-        if row.format_version > tables.FORMAT_VERSION:
-            raise PrivRayError(f"the ledger has format version {row.format_version}; upgrade PrivRay")
-        self._fingerprint_key = bytes.fromhex(row.fingerprint_key)
+        self._fingerprint_key, self._signing_key = bytes.fromhex(row.fingerprint_key), SigningKey(row.signing_key)
 
-    @property
-    def location(self) -> str:
-        """Opens this ledger from another process or folder. It may hold a password."""
-        url = self._engine.url
-        return str(url.database) if url.drivername == "sqlite" else url.render_as_string(hide_password=False)
+    def acting_as(self, token: Token) -> "Ledger":
+        """This ledger, with its changes put down to that token in the history."""
+        other = copy.copy(self)
+        other._actor = f"token {token.name}"
+        return other
 
     def create_account(self, name: str, cap: Guarantee) -> Account:
         with self._transaction(write=True) as db:
-            if db.scalar(sql.select(tables.accounts.c.name).filter_by(name=name)):
-                raise InputError(f"account {name!r} already exists, and its cap cannot be changed")
-            limits = {"unit": cap.unit.value, "cap_epsilon": str(cap.epsilon), "cap_delta": str(cap.delta)}
-            db.execute(tables.accounts.insert().values(name=name, created=_now(), **limits))
-            return _account(db, name)
+            charges.open_account(db, self._actor, name, cap)
+            return charges.account(db, name)
 
     def account(self, name: str) -> Account:
         with self._transaction() as db:
-            return _account(db, name)
+            return charges.account(db, name)
 
     def accounts(self) -> list[Account]:
         with self._transaction() as db:
             names = db.scalars(sql.select(tables.accounts.c.name).order_by("name")).all()
-            return [_account(db, name) for name in names]
+            return [charges.account(db, name) for name in names]
 
     def charge(self, charge_id: str) -> Charge | None:
         with self._transaction() as db:
-            return next(iter(_charges(db, id=charge_id)), None)
+            return next(iter(charges.find(db, id=charge_id)), None)
 
     def charges_on(self, text_digest: bytes) -> list[Charge]:
         """Committed charges on this very data, on whichever account."""
         with self._transaction() as db:
-            return _charges(db, fingerprint=self._fingerprint(text_digest), state=State.COMMITTED.value)
+            return charges.find(db, fingerprint=self._fingerprint(text_digest), state=State.COMMITTED.value)
 
     def reserve(
         self,
@@ -77,6 +76,7 @@ class Ledger:
         mechanism: str,
         output: str,
         steps: int | None = None,
+        extends: str | None = None,
     ) -> Charge:
         """Hold `cost` on the named account, or else on the uncapped one that this data finds or opens.
 
@@ -84,140 +84,85 @@ class Ledger:
         """
         fingerprint = self._fingerprint(text_digest)
         with self._transaction(write=True) as db:
-            name = account or _account_of_data(db, fingerprint)
-            request = {
-                "account": name,
-                "unit": cost.unit.value,
-                "epsilon": str(cost.epsilon.normalize()),
-                "delta": str(cost.delta.normalize()),
-                "mechanism": mechanism,
-                "fingerprint": fingerprint,
-                "idempotency_key": idempotency_key,
-            }
-            if _charges(db, idempotency_key=idempotency_key):
-                if repeated := _charges(db, **request):
-                    return repeated[0]
-                raise InputError("this idempotency key belongs to a charge with other parameters")
-            _account(db, name).require_room(cost)
-            charge_id = str(uuid.uuid4())
-            new = {"id": charge_id, "created": _now(), "state": State.RESERVED.value, "output": output}
-            db.execute(tables.charges.insert().values(**request, **new))
-            if steps is not None:
-                db.execute(tables.steps.insert().values(charge=charge_id, paid=steps, taken=0))
-            return _charges(db, id=charge_id)[0]
+            name = account or charges.account_of_data(db, self._actor, fingerprint)
+            request = {"account": name, "mechanism": mechanism, "fingerprint": fingerprint, "extends": extends}
+            return charges.reserve(db, self._actor, cost, idempotency_key, output, steps, request)
 
     def commit(self, charge_id: str) -> Charge:
-        return self._settle(charge_id, State.COMMITTED)
+        with self._transaction(write=True) as db:
+            return charges.settle(db, self._actor, charge_id, State.COMMITTED)
 
     def cancel(self, charge_id: str) -> Charge:
-        return self._settle(charge_id, State.CANCELLED)
+        with self._transaction(write=True) as db:
+            return charges.settle(db, self._actor, charge_id, State.CANCELLED)
 
-    def lease_step(self, charge_id: str, up_to: int) -> int | None:
+    def lease_step(self, charge_id: str, up_to: int, idempotency_key: str | None = None) -> int | None:
         """Spend a committed charge's next step and give its number, unless that passes `up_to` or what was paid."""
         with self._transaction(write=True) as db:
-            row = db.execute(sql.select(tables.steps).filter_by(charge=charge_id)).first()
-            if row is None or not _charges(db, id=charge_id, state=State.COMMITTED.value):
-                raise InputError(f"the ledger has no committed charge {charge_id} that pays for steps")
-            if row.taken >= min(up_to, row.paid):
-                return None
-            db.execute(tables.steps.update().filter_by(charge=charge_id).values(taken=row.taken + 1))
-            return row.taken + 1
+            return charges.lease_step(db, charge_id, up_to, idempotency_key or secrets.token_hex(16))
 
     def steps_paid(self, charge_id: str) -> int | None:
         with self._transaction() as db:
             return db.scalar(sql.select(tables.steps.c.paid).filter_by(charge=charge_id))
 
-    def _settle(self, charge_id: str, state: State) -> Charge:
+    def public_key(self) -> str:
+        return self._signing_key.public
+
+    def may_spend(self, account: str | None) -> bool:
+        return True
+
+    def sign(self, document: dict[str, Any], output: str) -> Signature:
+        """Vouch for a receipt that states its charge as it stands here, and keep it for the lineage."""
+        receipt = Receipt.model_validate(document)
         with self._transaction(write=True) as db:
-            reserved = tables.charges.update().filter_by(id=charge_id, state=State.RESERVED.value)
-            db.execute(reserved.values(state=state.value))
-            found = _charges(db, id=charge_id)
-        if not found:
-            raise InputError(f"the ledger has no charge {charge_id}")
-        if found[0].state != state:
-            raise InputError(f"charge {charge_id} is already {found[0].state}, which is final")
-        return found[0]
+            charge = charges.one(db, receipt.charge_id)
+            if (charge.state, charge.account, charge.cost) != (
+                State.COMMITTED,
+                receipt.account,
+                receipt.charged.guarantee,
+            ):
+                raise ConflictError(f"the ledger has {charge.cost} {charge.state}, which is not what the receipt says")
+            row = {"charge": charge.id, "output": output, "receipt": receipt.as_parent().model_dump_json()}
+            if db.scalar(sql.select(tables.receipts.c.number).filter_by(**row)) is None:
+                db.execute(tables.receipts.insert().values(**row))
+                detail = f"{receipt.mechanism} at {receipt.guarantee}, in {output}"
+                history.record(db, "signed", self._actor, account=charge.account, charge=charge.id, detail=detail)
+        return self._signing_key.sign(document)
+
+    def receipts(self, **where: Any) -> list[tuple[int, str, Receipt]]:
+        """The number, place and receipt of what was signed, by its `number` or its `account`."""
+        signed = tables.receipts
+        columns = {"number": signed.c.number, "account": tables.charges.c.account}
+        query = sql.select(signed).join(tables.charges).where(*(columns[name] == where[name] for name in where))
+        with self._transaction() as db:
+            rows = db.execute(query.order_by(signed.c.number))
+            return [(row.number, row.output, Receipt.model_validate_json(row.receipt)) for row in rows]
+
+    def history(self, account: str | None = None) -> list[dict[str, Any]]:
+        with self._transaction() as db:
+            if account is not None:
+                charges.cap(db, account)
+            return history.read(db, account)
+
+    def create_token(self, name: str, role: Role, accounts: list[str]) -> tuple[Token, str]:
+        """The token, and its secret, which cannot be had again."""
+        with self._transaction(write=True) as db:
+            for account in accounts:
+                charges.cap(db, account)
+            return tokens.create(db, self._actor, name, role, accounts)
+
+    def revoke_token(self, name: str) -> Token:
+        with self._transaction(write=True) as db:
+            return tokens.revoke(db, self._actor, name)
+
+    def tokens(self) -> list[Token]:
+        with self._transaction() as db:
+            return tokens.find(db)
+
+    def identify(self, secret: str) -> Token | None:
+        """A revoked token is found too."""
+        with self._transaction() as db:
+            return next(iter(tokens.find(db, digest=tokens.digest(secret))), None)
 
     def _fingerprint(self, text_digest: bytes) -> str:
         return hmac.digest(self._fingerprint_key, text_digest, "sha256").hex()
-
-    def _create_tables(self) -> None:
-        # Of two processes that open a new ledger at once, one loses here, and finds the work done.
-        with suppress(IntegrityError), self._transaction(lost_race=IntegrityError) as db:
-            for table in tables.metadata.sorted_tables:
-                db.execute(CreateTable(table, if_not_exists=True))
-            if db.scalar(sql.select(tables.ledger.c.id)) is None:
-                first = {"format_version": tables.FORMAT_VERSION, "fingerprint_key": secrets.token_hex(32)}
-                db.execute(tables.ledger.insert().values(id=1, writes=0, **first))
-
-    @contextmanager
-    def _transaction(self, *, write: bool = False, lost_race: Any = ()) -> Iterator[sql.Connection]:
-        try:
-            with self._engine.begin() as db:
-                if write:
-                    db.execute(tables.ledger.update().values(writes=tables.ledger.c.writes + 1))
-                yield db
-        except lost_race:
-            raise
-        except SQLAlchemyError as error:
-            place = self._engine.url.render_as_string(hide_password=True)
-            cause = first_line(getattr(error, "orig", None) or error)
-            raise PrivRayError(f"the ledger at {place} cannot be used: {cause}") from None
-
-
-def _engine(location: str | None, create: bool) -> sql.Engine:
-    location = location or str(home() / "ledger.sqlite")
-    scheme, is_url, rest = location.partition("://")
-    if is_url and scheme.startswith("postgres"):
-        try:
-            return sql.create_engine(
-                f"postgresql+psycopg://{rest}", poolclass=sql.NullPool, connect_args={"connect_timeout": 10}
-            )
-        except ModuleNotFoundError:
-            raise InputError("a PostgreSQL ledger needs PrivRay's `postgres` extra") from None
-    if is_url and scheme != "sqlite":
-        raise InputError(f"--ledger takes a SQLite path or a postgresql:// URL, not {scheme}://")
-    path = Path(rest.removeprefix("/") if is_url else location).expanduser().resolve()
-    if not path.exists():
-        if not create:
-            raise InputError(f"there is no ledger at {path}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(mode=0o600)
-    url = sql.URL.create("sqlite", database=str(path))
-    return sql.create_engine(url, poolclass=sql.NullPool, connect_args={"timeout": 60})
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def _account(db: sql.Connection, name: str) -> Account:
-    row = db.execute(sql.select(tables.accounts).filter_by(name=name)).first()
-    if row is None:
-        raise InputError(f"there is no account {name!r}; `privray budget create` opens one")
-    cap = Guarantee(Unit(row.unit), Decimal(row.cap_epsilon), Decimal(row.cap_delta)) if row.unit else None
-    live = [charge for charge in _charges(db, account=name) if charge.state != State.CANCELLED]
-    return Account(name, cap, live)
-
-
-def _account_of_data(db: sql.Connection, fingerprint: str) -> str:
-    name = db.scalar(sql.select(tables.accounts.c.name).filter_by(fingerprint=fingerprint))
-    if name is None:
-        name = f"data-{secrets.token_hex(6)}"
-        db.execute(tables.accounts.insert().values(name=name, created=_now(), fingerprint=fingerprint))
-    return name
-
-
-def _charges(db: sql.Connection, **where: str) -> list[Charge]:
-    return [
-        Charge(
-            id=row.id,
-            account=row.account,
-            created=row.created,
-            state=State(row.state),
-            cost=Guarantee(Unit(row.unit), Decimal(row.epsilon), Decimal(row.delta)),
-            mechanism=row.mechanism,
-            output=row.output,
-        )
-        for row in db.execute(sql.select(tables.charges).filter_by(**where).order_by("number"))
-    ]

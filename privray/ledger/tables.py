@@ -1,8 +1,8 @@
 """The ledger's schema: a stored format, so a change to a table needs a new version and a migration."""
 
-from sqlalchemy import Column, ForeignKey, Integer, MetaData, String, Table
+from sqlalchemy import Column, ForeignKey, Index, Integer, MetaData, String, Table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 metadata = MetaData()
 
 # One row. Every write updates it first, which puts writers in single file on SQLite and PostgreSQL alike.
@@ -13,6 +13,7 @@ ledger = Table(
     Column("format_version", Integer, nullable=False),
     Column("fingerprint_key", String, nullable=False),
     Column("writes", Integer, nullable=False),
+    Column("signing_key", String),
 )
 
 # Amounts are decimal strings, so that sums cannot drift. An uncapped account has no unit and no cap.
@@ -42,13 +43,57 @@ charges = Table(
     Column("output", String, nullable=False),
     Column("idempotency_key", String, nullable=False, unique=True),
     Column("fingerprint", String, nullable=False),
+    Column("extends", String),
+    Index("privray_charges_by_account", "account", "state", "extends", "unit", "epsilon", "delta"),
 )
 
-# For a charge that pays for noisy steps. Older releases never read it, and it is made where it is missing.
+# For a charge that pays for noisy steps.
 steps = Table(
     "privray_steps",
     metadata,
     Column("charge", String, ForeignKey(charges.c.id), primary_key=True),
     Column("paid", Integer, nullable=False),
     Column("taken", Integer, nullable=False),
+)
+
+# Leases have no time and stay out of the history: under DP-SGD, how long a step took is a secret.
+leases = Table(
+    "privray_leases",
+    metadata,
+    Column("charge", String, ForeignKey(charges.c.id), primary_key=True),
+    Column("idempotency_key", String, primary_key=True),
+    Column("step", Integer, nullable=False),
+)
+
+# The database itself refuses to change or delete a row here.
+history = Table(
+    "privray_history",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("time", String, nullable=False),
+    Column("event", String, nullable=False),
+    Column("actor", String, nullable=False),
+    *(Column(name, String) for name in ("account", "charge", "unit", "epsilon", "delta", "detail")),
+)
+
+# `accounts` is a JSON list.
+tokens = Table(
+    "privray_tokens",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("digest", String, nullable=False, unique=True),
+    Column("role", String, nullable=False),
+    Column("accounts", String, nullable=False),
+    Column("created", String, nullable=False),
+    Column("revoked", String),
+)
+
+# What the ledger has signed, without the files' digests or the signature: guesses could be tested against either.
+receipts = Table(
+    "privray_receipts",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("charge", String, ForeignKey(charges.c.id), nullable=False, index=True),
+    Column("output", String, nullable=False),
+    Column("receipt", String, nullable=False),
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from privray.models.source import ModelSource
 from privray.runtime.errors import InputError, first_line
@@ -27,6 +27,16 @@ def load_config(source: ModelSource) -> Any:
 def position_limit(text_config: Any) -> int:
     """A model that states none has none in practice."""
     return getattr(text_config, "max_position_embeddings", None) or 1 << 30
+
+
+def own_end_tokens(source: ModelSource) -> list[int]:
+    """Those that the model's makers end a response with, which may be more than its chat template shows."""
+    folder = source.weights.folder
+    if (folder / "generation_config.json").exists():
+        ends = GenerationConfig.from_pretrained(folder).eos_token_id
+    else:
+        ends = getattr(load_config(source).get_text_config(), "eos_token_id", None)
+    return ends if isinstance(ends, list) else [] if ends is None else [ends]
 
 
 def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options: Any) -> Any:

@@ -12,7 +12,7 @@ from privray.runtime.storage import file_digest
 
 ADAPTER_CONFIG = "adapter_config.json"
 # A sentence encoder keeps its last layers in folders such as `1_Pooling`.
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "[0-9]_*/*"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "README.md", "[0-9]_*/*"]
 _WEIGHTS = (["model*.safetensors", "adapter_model.safetensors"], ["pytorch_model*.bin"])
 
 

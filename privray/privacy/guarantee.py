@@ -36,6 +36,9 @@ class Guarantee:
             raise ValueError(f"cannot add a {other.unit} guarantee to a {self.unit} one")
         return Guarantee(self.unit, _EXACT.add(self.epsilon, other.epsilon), _EXACT.add(self.delta, other.delta))
 
+    def times(self, count: int) -> "Guarantee":
+        return Guarantee(self.unit, _EXACT.multiply(count, self.epsilon), _EXACT.multiply(count, self.delta))
+
     def __str__(self) -> str:
         if self.unit == Unit.NONE:
             return "no privacy"

@@ -3,7 +3,8 @@
 This is a stored format. A field never changes meaning, and a new one is optional.
 """
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from privray.privacy.guarantee import Guarantee, Unit, as_typed, totals_by_unit
+from privray.privacy.signatures import Signature
 from privray.runtime.errors import InputError
 from privray.runtime.storage import file_digest, files_under, write_atomically
 
@@ -59,6 +61,7 @@ class Receipt(Cost):
     parents: list["Receipt"] = []
     totals: list[Cost] = []
     files: dict[str, str] = {}
+    signature: Signature | None = None
 
     def lineage(self) -> Iterator["Receipt"]:
         yield self
@@ -71,18 +74,24 @@ class Receipt(Cost):
         return [Cost.of(total) for total in totals_by_unit(list(charges.values()))]
 
     def as_parent(self) -> "Receipt":
-        # A parent's digests stay behind. With them, whoever holds a derived release could test
-        # guesses at the parent's less noisy votes.
-        return self.model_copy(update={"files": {}})
+        # A parent's digests stay behind, and so does the signature over them. With either, whoever holds
+        # a derived release could test guesses at the parent's less noisy votes.
+        return self.model_copy(update={"files": {}, "signature": None})
+
+    @property
+    def is_private(self) -> bool:
+        return all(entry.unit != Unit.NONE for entry in self.lineage())
 
     def with_totals(self) -> "Receipt":
         return self.model_copy(update={"totals": self.lineage_totals()})
 
-    def seal(self, folder: Path, only: list[str] | None = None) -> "Receipt":
+    def seal(self, folder: Path, only: list[str] | None = None, sign: "Sign | None" = None) -> "Receipt":
         """Write this receipt into a folder, covering `only` those files, or else all that it holds."""
         names = files_under(folder) if only is None else only
         files = {name: file_digest(folder / name) for name in names if name != RECEIPT}
-        sealed = self.with_totals().model_copy(update={"files": files})
+        sealed = self.with_totals().model_copy(update={"files": files, "signature": None})
+        if sign:
+            sealed = sealed.model_copy(update={"signature": sign(json.loads(sealed.model_dump_json()))})
         write_atomically(folder / RECEIPT, sealed.model_dump_json(indent=2) + "\n")
         return sealed
 
@@ -107,6 +116,9 @@ class Receipt(Cost):
         return problems
 
 
+Sign = Callable[[dict[str, Any]], Signature]
+
+
 def has_receipt(folder: Path) -> bool:
     return (folder / RECEIPT).is_file()
 
@@ -124,3 +136,16 @@ def read_receipt(folder: Path) -> Receipt:
     if receipt.format_version > FORMAT_VERSION:
         raise InputError(f"{path} has format version {receipt.format_version}; upgrade PrivRay to read it")
     return receipt
+
+
+def signing_key(folder: Path) -> str | None:
+    """The public key whose signature the folder's receipt bears, or None if it is unsigned or was edited."""
+    signature = read_receipt(folder).signature
+    # The file as it stands, so that fields which this release does not know are covered too.
+    is_intact = signature and signature.covers(json.loads((folder / RECEIPT).read_bytes()))
+    return signature.public_key if signature and is_intact else None
+
+
+def require_unedited(folder: Path) -> None:
+    if read_receipt(folder).signature and not signing_key(folder):
+        raise InputError(f"{folder} has a receipt that was changed after it was signed")

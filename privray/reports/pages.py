@@ -67,11 +67,15 @@ def write_model_card(folder: Path, receipt: Receipt, metrics: Metrics, base_weig
 def _write(path: Path, template: str, receipt: Receipt, metrics: Metrics, **values: Any) -> None:
     validation = next((row for row in reversed(metrics) if "validation_pairs" in row), None)
     training, synthesis = (receipt.parameters.get(name) for name in ("training", "synthesis"))
-    settings = dict(_flattened(receipt.parameters))
+    settings = settings_of(receipt)
     page = _TEMPLATES.get_template(template).render(
         receipt=receipt, training=training, synthesis=synthesis, settings=settings, validation=validation, **values
     )
     path.write_text(page, encoding="utf-8")
+
+
+def settings_of(receipt: Receipt) -> dict[str, Any]:
+    return dict(_flattened(receipt.parameters))
 
 
 def _flattened(parameters: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

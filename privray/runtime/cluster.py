@@ -32,6 +32,8 @@ _ONE_MACHINE = {
     "VLLM_HOST_IP": "127.0.0.1",
     # It watches for nodes being drained, and costs seconds to start. One machine has none.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    # On busy cores Serve would give up on its proxy.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
 }
 
 
@@ -40,12 +42,12 @@ def silence_telemetry() -> None:
     os.environ.update(_NO_TELEMETRY)
 
 
-def connect() -> None:
+def connect(address: str | None = None) -> None:
     """Make sure that this process has a Ray. One that it starts lasts until the process ends."""
     silence_telemetry()
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return
-    address = os.environ.get("RAY_ADDRESS")
+    address = address or os.environ.get("RAY_ADDRESS")
     if not address:
         os.environ.update(_ONE_MACHINE)
     import ray
@@ -55,7 +57,7 @@ def connect() -> None:
         try:
             ray.init(address=address, **quiet)
         except ConnectionError as error:
-            raise PrivRayError(f"no Ray cluster answers at RAY_ADDRESS={address}") from error
+            raise PrivRayError(f"no Ray cluster answers at {address}") from error
         return
 
     # Ray opens its own folder to all users, so that goes inside a 0700 one. Sockets need a short path.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from privray.data.pairs import Conversation
-from privray.models.loading import load_config, load_model, position_limit
+from privray.models.loading import load_config, load_model, own_end_tokens, position_limit
 from privray.models.source import ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.runtime.errors import InputError
@@ -44,8 +44,8 @@ class LocalGenerator:
                 f"{context} positions"
             )
         # Cheap, as the weights are only mapped. A damaged file shows here, before anything is spent.
-        own = load_model(source).generation_config.eos_token_id
-        ends = {*encoder.end_tokens, *(own if isinstance(own, list) else [own])} - {None}
+        load_model(source)
+        ends = {*encoder.end_tokens, *own_end_tokens(source)}
         return LocalGenerator(source, engine, sampling, tensor_parallel, context, tuple(sorted(ends)))
 
     @property

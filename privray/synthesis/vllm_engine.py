@@ -1,45 +1,14 @@
 """One vLLM engine, shared by the shards that an actor has in hand, so that its batch never drains between them."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import Any
 
-import torch
-
 from privray.data.pairs import Conversation
+from privray.models.vllm import start_vllm
 from privray.synthesis.generators import Candidate, Generated
 from privray.synthesis.local import Codec, LocalGenerator
-
-_ENVIRONMENT = {
-    # The engine then dies with its actor, and takes no GPU memory with it.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    # On CPUs: GiB of attention cache, and no pinning, since two actors would pick the same cores.
-    "VLLM_CPU_KVCACHE_SPACE": "2",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-}
-# The CPU build has no compiled mode and no fast bf16, and crashes on a seeded request whose prefill is split.
-_ON_CPU = {"dtype": "float32", "enforce_eager": True, "enable_chunked_prefill": False}
-
-
-def start_vllm(generator: LocalGenerator) -> Any:
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    from vllm import LLM
-
-    return LLM(
-        str(generator.source.folder),
-        tensor_parallel_size=generator.tensor_parallel,
-        # An actor holds all its GPUs on one node, so vLLM need not ask Ray for workers.
-        distributed_executor_backend="mp" if generator.tensor_parallel > 1 else "uni",
-        max_model_len=generator.context,
-        # This is how a prompt's candidates share one prefill.
-        enable_prefix_caching=True,
-        generation_config="vllm",
-        **({} if torch.cuda.is_available() else _ON_CPU),
-    )
 
 
 def sampling_parameters(generator: LocalGenerator, next_turn: str | None, seed: int) -> Any:
@@ -59,10 +28,11 @@ def sampling_parameters(generator: LocalGenerator, next_turn: str | None, seed: 
 
 class VllmEngine:
     def __init__(self, generator: LocalGenerator) -> None:
-        # One thread does all of vLLM's work. Each further one would start OpenMP threads of its own, and slow them all.
         self._thread, self._request_ids = ThreadPoolExecutor(1), map(str, count())
         self._generator, self._codec = generator, Codec(generator)
-        self._llm = self._thread.submit(start_vllm, generator).result()
+        self._llm = self._thread.submit(
+            start_vllm, generator.source, generator.context, generator.tensor_parallel
+        ).result()
         self._finished: dict[str, list[tuple[Candidate, int]]] = {}
 
     def generate(self, prompts: Sequence[Conversation], seed: int) -> Generated:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from privray.ledger.store import Ledger
+from privray.ledger.opening import open_ledger
 from privray.runtime.errors import PrivRayError
 from privray.training.plan import Stage, TrainingPlan
 
@@ -17,7 +17,9 @@ def steps_to_take(plan: TrainingPlan, stage: Stage, done: int, device: torch.dev
         return
     assert plan.metering
     before = sum(other.steps for other in plan.stages[: plan.stages.index(stage)] if other.mechanism)
-    ledger = Ledger(plan.metering.ledger, create=False) if dist.get_rank() == 0 else None
+    ledger = None
+    if dist.get_rank() == 0:
+        ledger = open_ledger(plan.metering.ledger, create=False, token=plan.metering.token, lasting=True)
     while True:
         lease = ledger and ledger.lease_step(plan.metering.charge_id, before + stage.steps)
         shared = torch.tensor(lease or 0, device=device)

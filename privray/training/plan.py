@@ -44,6 +44,7 @@ class Metering:
     annotators: Path
     only_opacus: bool
     test_coins: Coins | None
+    token: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from privray.data.pair_files import PAIRS, part_files, read_part
 from privray.data.selection import PrivatePairs
-from privray.ledger.store import Ledger
+from privray.ledger.opening import open_ledger
 from privray.models.source import ModelSource, find_model, require_model
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit
@@ -79,7 +79,7 @@ def _begin(
                 "or with plain DPO as --method rr"
             )
     else:
-        payer = Payer(Ledger(options.ledger), options.account, out, state)
+        payer = Payer(open_ledger(options.ledger), options.account, out, state)
         payer.precheck(Guarantee(Unit.NONE) if options.method == "dpo" else metered.least_cost(options))
     require_model(options.model, options.revision)
     if isinstance(source, Release):

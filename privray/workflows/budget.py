@@ -1,64 +1,58 @@
 """`privray budget`: open accounts and read what they have spent."""
 
+import json
+from pathlib import Path
 from typing import Any
 
-from privray.ledger.accounts import Account, Charge
-from privray.ledger.store import Ledger
-from privray.privacy.guarantee import Guarantee, Unit, as_typed
-from privray.privacy.receipt import Cost
-from privray.workflows.options import AccountOptions, ChargeOptions, LedgerOptions, NewAccountOptions
+from privray.ledger.accounts import cap_of
+from privray.ledger.history import as_csv
+from privray.ledger.opening import open_ledger
+from privray.runtime.errors import InputError
+from privray.workflows.options import AccountOptions, ChargeOptions, HistoryOptions, LedgerOptions, NewAccountOptions
 
-__all__ = ["cancel", "create", "list", "show"]
+__all__ = ["cancel", "create", "history", "key", "list", "show"]
 
 
 def create(name: str, **options: Any) -> dict[str, Any]:
     """Open an account with a `unit` and a cap of `epsilon` and `delta`. The cap is final."""
     parsed = NewAccountOptions.parse(name=name, **options)
-    unit = Unit(parsed.unit)
-    usual_delta = 1e-4 if unit in (Unit.RECORD, Unit.ANNOTATOR_RECORDS) else 0.0
-    delta = usual_delta if parsed.delta is None else parsed.delta
-    cap = Guarantee(unit, as_typed(parsed.epsilon), as_typed(delta))
-    return _account(Ledger(parsed.ledger).create_account(parsed.name, cap))
+    cap = cap_of(parsed.unit, parsed.epsilon, parsed.delta)
+    return open_ledger(parsed.ledger).create_account(parsed.name, cap).as_json()
 
 
 def show(name: str, **options: Any) -> dict[str, Any]:
     """An account's cap, its spending and its charges."""
     parsed = AccountOptions.parse(name=name, **options)
-    return _account(Ledger(parsed.ledger).account(parsed.name))
+    return open_ledger(parsed.ledger).account(parsed.name).as_json()
 
 
 def list(**options: Any) -> dict[str, Any]:
     """Every account, as `show` gives it."""
-    return {"accounts": [_account(a) for a in Ledger(LedgerOptions.parse(**options).ledger).accounts()]}
+    return {"accounts": [a.as_json() for a in open_ledger(LedgerOptions.parse(**options).ledger).accounts()]}
 
 
 def cancel(charge: str, **options: Any) -> dict[str, Any]:
     """Free a reservation that was never committed. A committed charge stays for good."""
     parsed = ChargeOptions.parse(charge=charge, **options)
-    ledger = Ledger(parsed.ledger)
-    return _account(ledger.account(ledger.cancel(parsed.charge).account))
+    ledger = open_ledger(parsed.ledger)
+    return ledger.account(ledger.cancel(parsed.charge).account).as_json()
 
 
-def _account(account: Account) -> dict[str, Any]:
-    spent = account.spent()
-    return {
-        "name": account.name,
-        "unit": spent.unit.value,
-        "spent_epsilon": float(spent.epsilon),
-        "spent_delta": float(spent.delta),
-        "cap_epsilon": account.cap and float(account.cap.epsilon),
-        "cap_delta": account.cap and float(account.cap.delta),
-        "totals": [Cost.of(total).model_dump(mode="json") for total in account.totals()],
-        "charges": [_charge(charge) for charge in account.charges],
-    }
+def history(**options: Any) -> dict[str, Any]:
+    """What has happened to the ledger, or to one `account`, oldest first. `out` gets a copy, as CSV or JSON lines."""
+    parsed = HistoryOptions.parse(**options)
+    path = Path(parsed.out).expanduser() if parsed.out else None
+    if path and (path.suffix.lower() not in (".csv", ".jsonl") or path.exists() or not path.parent.is_dir()):
+        raise InputError("--out should be a new .csv or .jsonl file, in a folder that exists")
+    events = open_ledger(parsed.ledger).history(parsed.account)
+    if path and path.suffix.lower() == ".csv":
+        # The mark tells spreadsheets that it is UTF-8.
+        path.write_bytes(as_csv(events).encode("utf-8-sig"))
+    elif path:
+        path.write_text("".join(json.dumps(event) + "\n" for event in events))
+    return {"events": events, "out": path and str(path)}
 
 
-def _charge(charge: Charge) -> dict[str, Any]:
-    return {
-        "id": charge.id,
-        "created": charge.created,
-        "state": charge.state.value,
-        "mechanism": charge.mechanism,
-        **Cost.of(charge.cost).model_dump(mode="json"),
-        "out": charge.output,
-    }
+def key(**options: Any) -> dict[str, Any]:
+    """The public key that `verify` checks this ledger's receipts against."""
+    return {"public_key": open_ledger(LedgerOptions.parse(**options).ledger, create=False).public_key()}

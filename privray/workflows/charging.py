@@ -10,13 +10,15 @@ from pathlib import Path
 
 from privray.data.selection import PrivatePairs
 from privray.ledger.accounts import Charge, State
-from privray.ledger.store import Ledger
+from privray.ledger.opening import AnyLedger
 from privray.mechanisms.votes import MECHANISM
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit
+from privray.privacy.receipt import Sign
 from privray.runtime.console import say
-from privray.runtime.errors import BudgetError
+from privray.runtime.errors import BudgetError, InputError
 from privray.runtime.storage import write_atomically
+from privray.workflows.signing import signer
 
 
 def data_digest(pairs: PrivatePairs) -> str:
@@ -30,7 +32,7 @@ def data_digest(pairs: PrivatePairs) -> str:
 class Payer:
     """`state` is the private folder of the run that writes `out`."""
 
-    ledger: Ledger
+    ledger: AnyLedger
     account: str | None
     out: Path
     state: Path
@@ -39,8 +41,15 @@ class Payer:
     def _pending(self) -> Path:
         return self.state / "pending.json"
 
+    @property
+    def sign(self) -> Sign:
+        return signer(self.ledger, self.out)
+
     def precheck(self, cost: Guarantee) -> None:
         """Refuse before the data is read. An interrupted run may have paid already, so it is let through."""
+        if not self.ledger.may_spend(self.account):
+            wanted = f"account {self.account!r}" if self.account else "an uncapped account; name an --account"
+            raise InputError(f"PRIVRAY_TOKEN may not spend on {wanted}")
         if self.account is not None:
             account = self.ledger.account(self.account)
             if not self._pending.exists():

@@ -24,6 +24,7 @@ from privray.synthesis.output import SHARDS, ShardStore, filter_pairs, write_syn
 from privray.synthesis.pools import Pool, size_pools, stream
 from privray.workflows.lineage import inherited_limits, inherited_receipts
 from privray.workflows.options import SynthOptions, flag
+from privray.workflows.signing import signer_after
 
 _SETTINGS = {"candidates", "max_new_tokens", "temperature", "gap_quantile", "seed"}
 
@@ -127,4 +128,5 @@ class Generation:
         }
         receipt = begun.model_copy(update=finished).with_totals()
         write_synthesis_pages(out, receipt, rewards, summary)
-        receipt.seal(out, only=[name for name in files_under(out) if not name.startswith(f"{SHARDS}/")])
+        covered = [name for name in files_under(out) if not name.startswith(f"{SHARDS}/")]
+        receipt.seal(out, covered, signer_after(out, self.options.ledger, out))

@@ -11,7 +11,7 @@ from privray.data.sources import Shard, absolute, find_files
 from privray.mechanisms import dpprefsyn, votes
 from privray.models.rewards import REWARDS
 from privray.models.source import ModelSource, find_model
-from privray.privacy.receipt import Receipt, has_receipt, read_receipt
+from privray.privacy.receipt import Receipt, has_receipt, read_receipt, require_unedited
 from privray.runtime.errors import InputError
 from privray.workflows.options import ReadingOptions, SpendingOptions, flag
 
@@ -73,6 +73,7 @@ class Release:
         release = Release(folder, receipt)
         if abs(release.flip_probability - receipt.parameters.get("flip_probability", 0)) > 1e-12:
             raise InputError(f"{folder} has a receipt whose ε is not that of its flip rate")
+        require_unedited(folder)
         return release
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 
 from privray.data.pair_files import PAIRS, write_pairs
 from privray.data.selection import PrivatePairs
-from privray.ledger.store import Ledger
+from privray.ledger.opening import open_ledger
 from privray.mechanisms import dp_sgd
 from privray.mechanisms.coefficients import CoefficientPlan
 from privray.mechanisms.dp_sgd import DpSgdPlan
@@ -72,7 +72,7 @@ def publish(data: PrivateData, pairs: PrivatePairs, options: AlignOptions, payer
             parameters=counts | plan.parameters(),
             protected=plan.protected(),
             not_protected=limits,
-        ).seal(stage)
+        ).seal(stage, sign=payer.sign)
 
 
 def plan_of(receipt: Receipt) -> StepMechanism:
@@ -85,7 +85,7 @@ def prepare(
     pairs: PrivatePairs, options: AlignOptions, out: Path, temporary: Path, coins: Coins | None
 ) -> tuple[StepMechanism, Metering]:
     """Put the true pairs in the scratch folder, once sure that they and the plan are what was paid for."""
-    receipt, ledger = read_receipt(out), Ledger(options.ledger, create=False)
+    receipt, ledger = read_receipt(out), open_ledger(options.ledger, create=False)
     plan, binding = plan_of(receipt), _binding_file(receipt.charge_id)
     if not binding.exists() or ledger.charge(receipt.charge_id) is None:
         raise InputError(f"the run in {out} can only go on with the PRIVRAY_HOME and the ledger that it began with")
@@ -104,6 +104,7 @@ def prepare(
         annotators=temporary / _ANNOTATORS,
         only_opacus=options.clipping == "opacus",
         test_coins=coins,
+        token=ledger.token,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from privray.ledger.names import Name, require_accounts_suit
 from privray.runtime.errors import InputError
 
 
@@ -26,6 +27,7 @@ def _as_flag_text(value: Any) -> Any:
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list), Field(min_length=1)]
 Mapping = Annotated[str, BeforeValidator(_as_flag_text)]
+Column = Annotated[str | None, BeforeValidator(lambda name: name or None)]
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 
@@ -77,7 +79,9 @@ class Options(BaseModel):
 
 
 class LedgerOptions(Options):
-    ledger: Location | None = Field(None, description="a SQLite path or a PostgreSQL URL (PRIVRAY_LEDGER)")
+    ledger: Location | None = Field(
+        None, description="a SQLite path, or PostgreSQL's or the budget service's URL (PRIVRAY_LEDGER)"
+    )
 
 
 class ReadingOptions(Options):
@@ -86,7 +90,7 @@ class ReadingOptions(Options):
     ties: Literal["coin", "drop"] = Field("coin", description="give a tie a fair coin, or leave it out")
     drop_quoting_rows: bool = Field(False, description="leave out rows that quote another row's response")
     id_column: str | None = Field(None, description="the rows' ids, kept in the owner's folder")
-    annotator_column: str | None = Field(None, description="who voted: protects all of a person's votes")
+    annotator_column: Column = Field(None, description="who voted: protects all of a person's votes")
     max_per_annotator: Count | None = Field(None, description="votes kept from each person (default: 1)")
 
     @model_validator(mode="after")
@@ -245,6 +249,7 @@ class EvaluateOptions(ReadingOptions):
 
 class VerifyOptions(LedgerOptions):
     folder: Location = Field(description="a release, a run or a run's model")
+    public_key: Location | None = Field(None, description="require this ledger's signature: its key, or a file of it")
 
 
 class SubmitOptions(Options):
@@ -256,19 +261,67 @@ class AccountOptions(LedgerOptions):
     name: str = Field(min_length=1, max_length=200, description="the account's name")
 
 
-class NewAccountOptions(AccountOptions):
+class NewAccountOptions(LedgerOptions):
+    name: Name = Field(description="the account's name")
     unit: Literal["vote", "record", "annotator-votes", "annotator-records"] = Field(description="what it protects")
     epsilon: Annotated[float, Field(gt=0, le=1e6)] = Field(description="the cap on the sum of ε")
     delta: Annotated[float, Field(ge=0, lt=1)] | None = Field(
         None, description="the cap on the sum of δ (default: 0 for votes, 0.0001 for records)"
     )
 
-    @model_validator(mode="after")
-    def _name_is_printable(self) -> Self:
-        if not self.name.isprintable() or self.name != self.name.strip():
-            raise ValueError("an account's name cannot hold control characters, or start or end with a space")
-        return self
-
 
 class ChargeOptions(LedgerOptions):
     charge: str = Field(description="the id of a reservation that a killed run left behind")
+
+
+class HistoryOptions(LedgerOptions):
+    account: Name | None = Field(None, description="only this account's events")
+    out: Location | None = Field(None, description="export to this new .csv or .jsonl file")
+
+
+class TokenOptions(LedgerOptions):
+    name: Name = Field(description="the token's name, which the history shows")
+
+
+class NewTokenOptions(TokenOptions):
+    role: Literal["read", "spend", "admin"] = Field(description="read and infer, spend on --account, or do anything")
+    account: Annotated[list[Name], BeforeValidator(_as_list)] = Field([], description="one that it may spend on")
+
+    @model_validator(mode="after")
+    def _only_spenders_have_accounts(self) -> Self:
+        require_accounts_suit(self.role, self.account)
+        return self
+
+
+class ServeOptions(LedgerOptions):
+    runs: Annotated[list[Location], BeforeValidator(_as_list)] = Field(
+        [], description="runs or models to serve, each as RUN or NAME=RUN"
+    )
+    port: Annotated[int, Field(ge=1, le=65535)] = Field(8000, description="the one port of all the routes")
+    host: Location = Field("127.0.0.1", description="the address to listen on")
+    address: Location | None = Field(None, description="deploy to this running Ray cluster, and return")
+    remove: Annotated[list[str], BeforeValidator(_as_list)] = Field([], description="stop serving this model there")
+    no_budget: bool = Field(False, description="serve the models alone")
+    budget_replicas: Annotated[Count, Field(le=64)] = Field(1, description="replicas of the budget service")
+    allow_non_private: bool = Field(False, description="serve models that are not private, or have no receipt")
+    public_key: Location | None = Field(None, description="serve only what this ledger signed")
+    engine: Literal["vllm", "transformers"] | None = Field(None, description="default: vllm if it is installed")
+    min_replicas: Annotated[int, Field(ge=0)] = Field(1, description="replicas of each model that always run")
+    max_replicas: Count | None = Field(None, description="replicas under load (default: one for each GPU, or 1)")
+    gpus_per_replica: Positive | None = Field(None, description="a fraction, or vLLM's tensor parallelism (default: 1)")
+    threads: Count | None = Field(
+        None, description="a CPU replica's (default: this machine's share, or 1 on a cluster)"
+    )
+    max_context: Annotated[int, Field(ge=8)] = Field(4096, description="most tokens of a prompt and its response")
+    max_concurrent: Annotated[Count, Field(le=1024)] = Field(32, description="requests that a replica batches")
+    max_queued: Count = Field(128, description="requests that may wait for a model before it answers 429")
+
+    @model_validator(mode="after")
+    def _options_suit_serving(self) -> Self:
+        if self.max_replicas and self.min_replicas > self.max_replicas:
+            raise ValueError("--min-replicas cannot be more than --max-replicas")
+        if self.no_budget and not (self.runs or self.remove):
+            raise ValueError("--no-budget leaves nothing to serve; name a run")
+        if self.gpus_per_replica and self.gpus_per_replica > 1 and self.gpus_per_replica % 1:
+            raise ValueError("--gpus-per-replica above 1 should be a whole number")
+        return self

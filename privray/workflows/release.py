@@ -6,11 +6,11 @@ from typing import Any
 
 from privray.data.pair_files import PAIRS
 from privray.data.selection import PrivatePairs
-from privray.ledger.store import Ledger
+from privray.ledger.opening import open_ledger
 from privray.mechanisms.votes import MECHANISM, VotePlan, derive_votes, release_votes
 from privray.models.rewards import REWARDS
 from privray.privacy.coins import Coins
-from privray.privacy.receipt import Cost, Receipt
+from privray.privacy.receipt import Cost, Receipt, Sign
 from privray.reports.pages import write_release_pages
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError
@@ -19,6 +19,7 @@ from privray.runtime.storage import output_path, require_free, staged
 from privray.workflows.charging import Payer
 from privray.workflows.inputs import PrivateData, Release, open_input
 from privray.workflows.options import AlignOptions, ReleaseOptions, SpendingOptions
+from privray.workflows.signing import signer_after
 from privray.workflows.specs import record_source, write_spec
 
 
@@ -38,7 +39,7 @@ def run(options: ReleaseOptions, coins: Coins | None = None) -> dict[str, Any]:
                 raise InputError(f"{source.folder} holds synthetic pairs, which may be shared as they are")
             receipt = publish_again(source, options, out, coins)
         else:
-            payer = Payer(Ledger(options.ledger), options.account, out, state)
+            payer = Payer(open_ledger(options.ledger), options.account, out, state)
             payer.precheck(vote_plan(options).guarantee)
             receipt = publish(source, source.read(temporary), options, payer, coins)
     return summary(out, receipt)
@@ -91,7 +92,7 @@ def publish(
             charge_id=charge.id,
             charged=Cost.of(charge.cost),
         )
-        return _finish(stage, receipt, options, reference)
+        return _finish(stage, receipt, options, reference, payer.sign)
 
 
 def publish_again(source: Release, options: SpendingOptions, out: Path, coins: Coins | None) -> Receipt:
@@ -112,7 +113,7 @@ def publish_again(source: Release, options: SpendingOptions, out: Path, coins: C
                 parents=[receipt],
             )
         say(f"Nothing is charged: these pairs were paid for at {receipt.charged.guarantee}.")
-        return _finish(stage, receipt, options, str(source.folder))
+        return _finish(stage, receipt, options, str(source.folder), signer_after(source.folder, options.ledger, out))
 
 
 def _claims(plan: VotePlan, counts: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +126,7 @@ def _claims(plan: VotePlan, counts: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _finish(stage: Path, receipt: Receipt, options: SpendingOptions, data: str) -> Receipt:
+def _finish(stage: Path, receipt: Receipt, options: SpendingOptions, data: str, sign: Sign | None) -> Receipt:
     write_spec(stage, "align" if isinstance(options, AlignOptions) else "release", options, data)
     write_release_pages(stage, receipt.with_totals())
-    return receipt.seal(stage)
+    return receipt.seal(stage, sign=sign)

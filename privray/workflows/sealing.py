@@ -15,6 +15,7 @@ from privray.workflows.inputs import holds_pairs
 from privray.workflows.lineage import inherited_limits, inherited_receipts
 from privray.workflows.options import AlignOptions
 from privray.workflows.release import summary
+from privray.workflows.signing import signer_after
 
 _SETTINGS = {
     "loss",
@@ -51,12 +52,13 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
         not_protected=limits,
         parents=[begun.as_parent()] * is_release + inherited,
     ).with_totals()
+    sign = signer_after(out, options.ledger, out)
     for stage in plan.stages:
         # A model's folder often travels alone, so it carries the receipt too.
         write_model_card(stage.output, receipt, metrics if stage is plan.stages[-1] else [], base.weights.name)
-        receipt.seal(stage.output)
+        receipt.seal(stage.output, sign=sign)
     write_run_pages(out, receipt, metrics)
-    receipt.seal(out)
+    receipt.seal(out, sign=sign)
 
 
 def run_summary(out: Path) -> dict[str, Any]:

@@ -6,13 +6,13 @@ from typing import Any
 
 from privray.data.prompts import Prompts, prompt_files, read_prompts
 from privray.data.sources import absolute
-from privray.ledger.store import Ledger
+from privray.ledger.opening import open_ledger
 from privray.mechanisms.recipes import FEATURES
 from privray.models.encoder import Encoder
 from privray.models.rewards import REWARDS
 from privray.models.source import find_model, require_model
 from privray.privacy.coins import Coins
-from privray.privacy.receipt import Receipt, read_receipt
+from privray.privacy.receipt import Receipt, Sign, read_receipt
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError
 from privray.runtime.home import claim, scratch
@@ -25,6 +25,7 @@ from privray.workflows.inputs import PrivateData, Release, open_input
 from privray.workflows.options import DEFAULT_ENCODER, SynthOptions, flag
 from privray.workflows.release import summary
 from privray.workflows.resuming import saved_synth_options, was_written_by
+from privray.workflows.signing import signer_after
 from privray.workflows.specs import record_source, write_spec
 
 
@@ -71,7 +72,7 @@ def _begin(options: SynthOptions, out: Path, state: Path, coins: Coins | None) -
     """Make `out` appear with its rewards, its receipt and its config."""
     source = open_input(options, REWARDS)
     if isinstance(source, PrivateData):
-        return _fit(source, options, Payer(Ledger(options.ledger), options.account, out, state), coins)
+        return _fit(source, options, Payer(open_ledger(options.ledger), options.account, out, state), coins)
     plan = fitting.plan_of(source.receipt)
     for name in ("delta", "recipe", "clusters"):
         if getattr(options, name) not in (None, getattr(plan, name)):
@@ -79,7 +80,8 @@ def _begin(options: SynthOptions, out: Path, state: Path, coins: Coins | None) -
     generation = Generation.check(options, _prompts(options), source.encoder(options.encoder))
     with staged(out) as stage:
         shutil.copyfile(source.folder / REWARDS, stage / REWARDS)
-        _describe(stage, generation, generation.options, fitting.rewards_receipt(source.receipt), str(source.folder))
+        receipt, sign = fitting.rewards_receipt(source.receipt), signer_after(source.folder, options.ledger, out)
+        _describe(stage, generation, generation.options, receipt, str(source.folder), sign)
     say(f"Nothing is charged: these rewards were paid for at {source.receipt.guarantee}.")
     return generation
 
@@ -109,11 +111,13 @@ def _fit(data: PrivateData, options: SynthOptions, payer: Payer, coins: Coins | 
         ):
             rewards.save(stage)
             reference = record_source(receipt.charge_id, data, pairs)
-            _describe(stage, generation, generation.options.model_copy(update=settings), receipt, reference)
+            _describe(stage, generation, generation.options.model_copy(update=settings), receipt, reference, payer.sign)
     return generation
 
 
-def _describe(stage: Path, generation: Generation, options: SynthOptions, receipt: Receipt, data: str) -> None:
+def _describe(
+    stage: Path, generation: Generation, options: SynthOptions, receipt: Receipt, data: str, sign: Sign | None
+) -> None:
     write_spec(stage, "synth", options.model_copy(update={"prompts": absolute(options.prompts)}), data)
-    receipt.seal(stage)
+    receipt.seal(stage, sign=sign)
     ShardStore.create(stage, len(generation.prompts.conversations), generation.inputs)

@@ -43,4 +43,4 @@ def publish_unprotected(data: PrivateData, pairs: PrivatePairs, options: AlignOp
             parameters={"pairs": len(pairs)},
             protected="Nothing. This run is not private.",
             not_protected=["The votes, the prompts and the responses: the model and its metrics may reveal any."],
-        ).seal(stage)
+        ).seal(stage, sign=payer.sign)

@@ -6,20 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from privray.ledger.accounts import State
-from privray.ledger.store import Ledger
+from privray.ledger.opening import open_ledger
 from privray.mechanisms import coefficients, dp_sgd, dpprefsyn, votes
 from privray.privacy import accounting
 from privray.privacy.guarantee import Guarantee, Unit
-from privray.privacy.receipt import Receipt, read_receipt
-from privray.runtime.errors import PrivRayError
+from privray.privacy.receipt import Receipt, read_receipt, signing_key
+from privray.privacy.signatures import PUBLIC_KEY
+from privray.runtime.errors import InputError, PrivRayError
 from privray.workflows.options import METERED_METHODS, VerifyOptions
 
 
 def verify(folder: Any, **options: Any) -> dict[str, Any]:
-    """`ok` is true when `problems` is empty. `charge_checked` says whether the ledger vouched as well."""
+    """`ok` is true when `problems` is empty. `charge_checked` says whether the ledger vouched as well.
+
+    `signature_checked` says whether the receipt is as it was signed, by `public_key` or else by the ledger at hand.
+    """
     parsed = VerifyOptions.parse(folder=folder, **options)
     path = Path(parsed.folder).expanduser()
-    receipt = read_receipt(path)
+    receipt, trusted = read_receipt(path), parsed.public_key and _public_key(parsed.public_key)
     problems = receipt.file_problems(path) if receipt.files else ["the receipt covers no files"]
     for entry in receipt.lineage():
         try:
@@ -28,7 +32,16 @@ def verify(folder: Any, **options: Any) -> dict[str, Any]:
             problems.append(f"the {entry.mechanism} receipt lacks the parameters that its ε rests on")
     if receipt.totals != receipt.lineage_totals():
         problems.append("the totals are not the sum of the lineage's charges")
-    charge_problems, unchecked = _check_charges(receipt, parsed.ledger)
+    charge_problems, unchecked, ledger_key = _check_charges(receipt, parsed.ledger)
+    key, expected = signing_key(path), trusted or ledger_key
+    if receipt.signature and not key:
+        problems.append("the receipt was changed after it was signed")
+    elif key and expected and key != expected:
+        problems.append(
+            f"the receipt was signed by another key than {'--public-key' if trusted else 'that of the ledger'}"
+        )
+    elif trusted and not key:
+        problems.append("the receipt is not signed")
     problems = list(dict.fromkeys(problems + charge_problems))
     return {
         "ok": not problems,
@@ -36,8 +49,17 @@ def verify(folder: Any, **options: Any) -> dict[str, Any]:
         "files_checked": len(receipt.files),
         "charge_checked": unchecked is None,
         "charge_unchecked_because": unchecked,
+        "signature_checked": key is not None and key == expected,
         **receipt.model_dump(mode="json", exclude={"format_version", "parents", "files"}),
     }
+
+
+def _public_key(given: str) -> str:
+    """The key itself, or a file that holds it, as `privray budget key` prints it."""
+    path = Path(given).expanduser()
+    if found := PUBLIC_KEY.search(path.read_text(errors="replace").lower() if path.is_file() else given.lower()):
+        return found[0]
+    raise InputError("--public-key should be what `privray budget key` prints, or a file that holds that")
 
 
 def _claim_problems(receipt: Receipt) -> Iterator[str]:
@@ -113,15 +135,18 @@ def _vote_problems(receipt: Receipt) -> Iterator[str]:
         yield f"ε = {epsilon:g} does not follow from its release's ε = {parent.epsilon:g}"
 
 
-def _check_charges(receipt: Receipt, location: str | None) -> tuple[list[str], str | None]:
-    """Problems, and why a charge went unchecked. A ledger that was asked for by name must have the charge."""
+def _check_charges(receipt: Receipt, location: str | None) -> tuple[list[str], str | None, str | None]:
+    """Problems, why a charge went unchecked, and the ledger's public key if the receipt's own charge is there.
+
+    A ledger that was asked for by name must have the charge.
+    """
     try:
-        ledger = Ledger(location, create=False)
+        ledger = open_ledger(location, create=False)
         accounts = {account.name for account in ledger.accounts()}
     except PrivRayError as error:
         if location:
             raise
-        return [], str(error)
+        return [], str(error), None
     problems, unchecked = [], None
     for entry in receipt.lineage():
         charge = ledger.charge(entry.charge_id)
@@ -140,4 +165,4 @@ def _check_charges(receipt: Receipt, location: str | None) -> tuple[list[str], s
             )
         elif entry.mechanism in METERED_METHODS and ledger.steps_paid(charge.id) != entry.parameters.get("steps"):
             problems.append(f"the receipt's steps are not the {ledger.steps_paid(charge.id)} that the ledger has")
-    return problems, unchecked
+    return problems, unchecked, ledger.public_key() if ledger.charge(receipt.charge_id) else None

@@ -1,60 +1,33 @@
-import os
+import csv
 import shutil
 import sqlite3
-import subprocess
-import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from decimal import Decimal
-from pathlib import Path
+from fractions import Fraction
 
 import pytest
+import sqlalchemy as sql
+from hypothesis import given
+from hypothesis import strategies as st
 
+import privray
 from privray import BudgetError, InputError, PrivRayError
 from privray.ledger.store import Ledger
 from privray.privacy.guarantee import Guarantee, Unit
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    """The socket folder of a private server."""
-    initdb = shutil.which("initdb") or next(Path("/usr/lib/postgresql").glob("*/bin/initdb"), None)
-    if initdb is None:
-        pytest.skip("PostgreSQL is not installed")
-    user = "postgres" if os.geteuid() == 0 else None
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        if user:
-            shutil.chown(folder, user)
-
-        def run(*words):
-            subprocess.run(words, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-
-        control = [Path(initdb).with_name("pg_ctl"), "-D", "data", "-w"]
-        run(initdb, "-A", "trust", "-U", "privray", "--no-sync", "data")
-        run(*control, "-o", f"-k {folder} -c listen_addresses=", "-l", "log", "start")
-        yield folder
-        run(*control, "-m", "immediate", "stop")
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def location(request, tmp_path):
-    if request.param == "sqlite":
-        return str(tmp_path / "ledger.sqlite")
-    import psycopg
-
-    folder, name = request.getfixturevalue("postgres"), f"t{uuid.uuid4().hex}"
-    with psycopg.connect(host=folder, user="privray", dbname="postgres", autocommit=True) as db:
-        db.execute(f"CREATE DATABASE {name}")
-    return f"postgresql://privray@/{name}?host={folder}"
+from tests.helpers import ROOT, files_holding
 
 
 def cost(epsilon, unit=Unit.VOTE, delta="0"):
     return Guarantee(unit, Decimal(epsilon), Decimal(delta))
 
 
-def reserve(ledger, amount, account="team", key=None, data=b"data"):
+def reserve(ledger, amount, account="team", key=None, data=b"data", **more):
     key = key or uuid.uuid4().hex
-    return ledger.reserve(amount, account=account, text_digest=data, idempotency_key=key, mechanism="m", output="o")
+    return ledger.reserve(
+        amount, account=account, text_digest=data, idempotency_key=key, mechanism="m", output="o", **more
+    )
 
 
 def test_ten_tenths_fit_a_cap_of_one_and_nothing_more(location):
@@ -159,3 +132,103 @@ def test_racing_clients_lease_each_paid_step_once(location):
     with ThreadPoolExecutor(8) as pool:
         leases = list(pool.map(lambda _: Ledger(ledger.location).lease_step(charge.id, 99), range(30)))
     assert sorted(filter(None, leases)) == list(range(3, 21))
+
+
+def test_a_repeated_lease_is_the_same_step(location):
+    ledger = Ledger(location)
+    charge = ledger.commit(reserve(ledger, cost("1"), account=None, steps=2).id)
+    assert [ledger.lease_step(charge.id, 9, key) for key in "aabbca"] == [1, 1, 2, 2, None, 1]
+
+
+def test_each_account_has_its_own_idempotency_keys():
+    ledger = Ledger()
+    for name in ("a", "b"):
+        ledger.create_account(name, cost("1"))
+    assert reserve(ledger, cost("1"), "a", key="k").id != reserve(ledger, cost("1"), "b", key="k").id
+
+
+def test_an_extension_adds_nothing_and_needs_a_paid_parent_of_its_own_size(location):
+    ledger = Ledger(location)
+    for name in ("team", "other"):
+        ledger.create_account(name, cost("1"))
+    parent = reserve(ledger, cost("1"))
+    with pytest.raises(InputError, match="committed"):
+        reserve(ledger, cost("1"), extends=parent.id)
+    ledger.commit(parent.id)
+    for amount, account in ((cost("2"), "team"), (cost("1", Unit.ANNOTATOR_VOTES), "team"), (cost("1"), "other")):
+        with pytest.raises(InputError):
+            reserve(ledger, amount, account, extends=parent.id)
+    child = ledger.commit(reserve(ledger, cost("1"), extends=parent.id).id)
+    reserve(ledger, cost("1"), extends=child.id)
+    assert (ledger.account("team").spent(), len(ledger.account("team").charges)) == (cost("1"), 3)
+    with pytest.raises(BudgetError):
+        reserve(ledger, cost("0.1"))
+
+
+@given(st.lists(st.tuples(st.sampled_from(["0.1", "0.25", "0.3", "1"]), st.sampled_from("rcx"), st.integers(0, 9))))
+def test_any_sequence_of_calls_leaves_the_total_that_its_history_gives(tmp_path_factory, calls):
+    ledger = Ledger(str(tmp_path_factory.mktemp("ledger") / "file"))
+    ledger.create_account("team", cost("1.5"))
+    for epsilon, ending, key in calls:
+        with suppress(BudgetError, InputError):
+            charge = reserve(ledger, cost(epsilon), key=str(key))
+            {"r": ledger.charge, "c": ledger.commit, "x": ledger.cancel}[ending](charge.id)
+    signs = {"reserved": 1, "cancelled": -1}
+    replayed = sum(signs.get(event["event"], 0) * Fraction(event["epsilon"]) for event in ledger.history())
+    assert ledger.account("team").spent().epsilon == replayed <= Fraction(3, 2)
+
+
+def test_the_database_refuses_to_rewrite_history(location):
+    ledger = Ledger(location)
+    ledger.create_account("team", cost("1"))
+    charge = reserve(ledger, cost("1"), key="k")
+    for _ in range(2):
+        ledger.commit(reserve(ledger, cost("1"), key="k").id)
+    for statement in ("UPDATE privray_history SET epsilon = '0'", "DELETE FROM privray_history"):
+        with pytest.raises(PrivRayError, match="append-only"), ledger._transaction(write=True) as db:
+            db.exec_driver_sql(statement)
+    seen = [(event["event"], event["charge"]) for event in ledger.history("team")]
+    assert seen == [("opened", None), ("reserved", charge.id), ("committed", charge.id)]
+
+
+def test_an_exported_name_is_no_formula(tmp_path):
+    privray.budget.create("=1+1,é", unit="vote", epsilon=1)
+    privray.budget.history(out=tmp_path / "history.csv")
+    with (tmp_path / "history.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [row["account"] for row in csv.DictReader(file)] == ["'=1+1,é"]
+    with pytest.raises(InputError, match="a new"):
+        privray.budget.history(out=tmp_path / "history.csv")
+
+
+def test_a_token_is_stored_only_as_a_digest(home):
+    secret = privray.token.create("officer", role="read")["token"]
+    assert Ledger().identify(secret).name == "officer" and Ledger().identify(secret + "0") is None
+    assert not files_holding(home, secret.removeprefix("privray-"))
+    assert privray.token.revoke("officer")["revoked"] == privray.token.list()["tokens"][0]["revoked"] is not None
+    for options, cause in (({"role": "spend"}, "account"), ({"role": "spend", "account": "x"}, "no account")):
+        with pytest.raises(InputError, match=cause):
+            privray.token.create("job", **options)
+
+
+def test_racing_processes_upgrade_a_version_1_ledger_once_and_it_knows_its_keys(location, tmp_path):
+    old = sql.create_engine(
+        f"sqlite:///{shutil.copy(ROOT / 'tests/stored/1-records/home/ledger.sqlite', tmp_path / 'old')}"
+    )
+    new = sql.create_engine(
+        location.replace("postgresql:", "postgresql+psycopg:") if "://" in location else f"sqlite:///{location}"
+    )
+    schema = sql.MetaData()
+    schema.reflect(old)
+    schema.create_all(new)
+    with old.connect() as source, new.begin() as target:
+        for table in schema.sorted_tables:
+            rows = [dict(row) for row in source.execute(table.select()).mappings()]
+            target.execute(table.insert(), [{k: v for k, v in row.items() if k != "number"} for row in rows])
+        before = source.execute(schema.tables["privray_charges"].select()).all()
+    with ThreadPoolExecutor(4) as pool:
+        [ledger, *others] = pool.map(Ledger, [location] * 4)
+    assert {other.public_key() for other in others} == {ledger.public_key()}
+    assert [charge.id for charge in ledger.account("team").charges] == [row.id for row in before]
+    assert [e["charge"] for e in ledger.history() if e["event"] == "committed"] == [row.id for row in before]
+    with pytest.raises(InputError, match="other parameters"):
+        reserve(ledger, cost("0.001"), key=before[0].idempotency_key)

@@ -26,7 +26,7 @@ def killed_release(data, out, at):
     module, name = at.split(":")
     script = (
         f"import os, privray, {module}\n"
-        f"{module}.{name} = lambda *_: os.kill(os.getpid(), 9)\n"
+        f"{module}.{name} = lambda *_, **__: os.kill(os.getpid(), 9)\n"
         f"privray.release({str(data)!r}, epsilon=1, out={str(out)!r})"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL

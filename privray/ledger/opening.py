@@ -1,0 +1,27 @@
+"""Open the ledger that a location names: a database, or the budget service."""
+
+import os
+from typing import TYPE_CHECKING, TypeAlias
+
+from privray.ledger.store import Ledger, ledger_location
+
+if TYPE_CHECKING:
+    from privray.ledger.client import RemoteLedger
+
+AnyLedger: TypeAlias = "Ledger | RemoteLedger"
+
+
+def is_service(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def open_ledger(
+    location: str | None = None, *, create: bool = True, token: str | None = None, lasting: bool = False
+) -> AnyLedger:
+    """One that is `lasting` is for a worker or a server: it keeps its connections, and waits out a restart."""
+    location = ledger_location(location)
+    if not is_service(location):
+        return Ledger(location, create=create, pooled=lasting)
+    from privray.ledger.client import RemoteLedger
+
+    return RemoteLedger(location, token or os.environ.get("PRIVRAY_TOKEN", "").strip(), patient=lasting)

@@ -1,0 +1,223 @@
+"""The budget service's routes: the ledger's own methods, behind roles."""
+
+import hashlib
+from dataclasses import asdict
+from typing import Annotated, Any, Literal, Self
+
+from fastapi import APIRouter, Depends, Path, Query, Request
+from fastapi.responses import JSONResponse, Response
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from privray.ledger.accounts import Charge, MissingError, cap_of
+from privray.ledger.history import as_csv
+from privray.ledger.names import Name, printable, require_accounts_suit
+from privray.ledger.store import Ledger
+from privray.ledger.tokens import Role, Token
+from privray.privacy.guarantee import Unit
+from privray.privacy.receipt import Cost, Receipt
+from privray.runtime.errors import InputError
+from privray.serving.web import ANYONE, ERRORS, READER, Admin, Anyone, ApiError, Spender
+
+router = APIRouter(prefix="/budget", tags=["budget"], responses=ERRORS)
+Json = dict[str, Any]
+Digest = Annotated[str, Field(pattern="^([0-9a-f]{2}){1,64}$", description="of the data's text; stored only keyed")]
+# PostgreSQL's text cannot hold a NUL.
+Place = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
+Steps = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class NewAccount(_Body):
+    name: Name
+    unit: Literal["vote", "record", "annotator-votes", "annotator-records"]
+    epsilon: float = Field(gt=0, le=1e6, strict=True, description="the cap, which is final")
+    delta: float | None = Field(None, ge=0, lt=1, strict=True, description="default: 0, or 0.0001 for records")
+
+
+class NewCharge(_Body):
+    unit: Unit
+    epsilon: float | None = Field(gt=0, le=1e6, strict=True, description="null under the unit none")
+    delta: float | None = Field(0, ge=0, lt=1, strict=True)
+    idempotency_key: Name = Field(description="repeating it gives the same charge")
+    extends: Name | None = Field(None, description="a committed charge for votes, which this one adds nothing to")
+    mechanism: Name = "external"
+    out: Place = ""
+    steps: Steps | None = Field(None, description="how many steps may be leased")
+    text_digest: Digest | None = None
+
+    @model_validator(mode="after")
+    def _private_charges_have_an_epsilon(self) -> Self:
+        if self.epsilon is None and self.unit != Unit.NONE:
+            raise ValueError("epsilon is null only under the unit none")
+        return self
+
+
+class Lease(_Body):
+    idempotency_key: Name
+    up_to: Steps = 2**31 - 1
+
+
+class Search(_Body):
+    text_digest: Digest
+
+
+class ToSign(_Body):
+    receipt: Json
+    out: Place
+
+
+class NewToken(_Body):
+    name: Name
+    role: Role
+    accounts: list[Name] = Field([], max_length=1000)
+
+    @model_validator(mode="after")
+    def _only_spenders_have_accounts(self) -> Self:
+        require_accounts_suit(self.role, self.accounts)
+        return self
+
+
+async def _ledger(request: Request) -> Ledger:
+    return request.app.state.ledger.acting_as(request.scope["token"])
+
+
+Books = Annotated[Ledger, Depends(_ledger)]
+Named = Annotated[Name, Path()]
+
+
+def _require(allowed: bool, token: Token, what: str) -> None:
+    if not allowed:
+        raise ApiError(403, "forbidden", f"token {token.name!r} may not {what}")
+
+
+def _charge(ledger: Ledger, token: Token, charge_id: str, *, to_change: bool = False) -> Charge:
+    charge = ledger.charge(charge_id)
+    if charge is None or not (to_change or token.sees(charge.account)):
+        raise MissingError(f"the ledger has no charge {charge_id}")
+    _require(not to_change or token.may_spend(charge.account), token, "spend on this charge's account")
+    return charge
+
+
+@router.get("/accounts")
+def list_accounts(token: Anyone, ledger: Books) -> Json:
+    """Those that the token may see."""
+    return {"accounts": [account.as_json() for account in ledger.accounts() if token.sees(account.name)]}
+
+
+@router.post("/accounts", status_code=201)
+def create_account(_: Admin, body: NewAccount, ledger: Books) -> Json:
+    return ledger.create_account(body.name, cap_of(body.unit, body.epsilon, body.delta)).as_json()
+
+
+@router.get("/accounts/{name:path}")
+def show_account(token: Anyone, name: Named, ledger: Books) -> Json:
+    _require(token.sees(name), token, f"see account {name!r}")
+    return ledger.account(name).as_json()
+
+
+@router.post("/accounts/{name:path}/charges", status_code=201)
+def reserve(token: Spender, name: Named, body: NewCharge, ledger: Books) -> Json:
+    """Hold an amount against the cap: 409 if it does not fit. Commit it before drawing noise."""
+    _require(token.may_spend(name), token, f"spend on account {name!r}")
+    return _reserve(ledger, name, body)
+
+
+@router.post("/charges", status_code=201)
+def reserve_uncapped(_: Admin, body: NewCharge, ledger: Books) -> Json:
+    """On the uncapped account that `text_digest` finds or opens."""
+    if body.text_digest is None:
+        raise ApiError(400, "invalid_request", "text_digest: a charge with no account needs one", "text_digest")
+    return _reserve(ledger, None, body)
+
+
+def _reserve(ledger: Ledger, account: str | None, body: NewCharge) -> Json:
+    is_private = body.unit != Unit.NONE
+    cost = Cost(unit=body.unit, epsilon=body.epsilon if is_private else None, delta=body.delta if is_private else None)
+    # With no digest, the charge must match no data that a later job asks about.
+    digest = bytes.fromhex(body.text_digest) if body.text_digest else hashlib.sha256(b"unknown data").digest()
+    settings = body.model_dump(include={"idempotency_key", "mechanism", "steps", "extends"})
+    return ledger.reserve(cost.guarantee, account=account, text_digest=digest, output=body.out, **settings).as_json()
+
+
+@router.get("/charges/{id}")
+def show_charge(token: Anyone, id: Named, ledger: Books) -> Json:
+    return _charge(ledger, token, id).as_json() | {"steps": ledger.steps_paid(id)}
+
+
+@router.post("/charges/{id}/commit")
+def commit(token: Spender, id: Named, ledger: Books) -> Json:
+    """For good."""
+    return ledger.commit(_charge(ledger, token, id, to_change=True).id).as_json()
+
+
+@router.post("/charges/{id}/cancel")
+def cancel(token: Spender, id: Named, ledger: Books) -> Json:
+    """Free a reservation: 409 if it was committed."""
+    return ledger.cancel(_charge(ledger, token, id, to_change=True).id).as_json()
+
+
+@router.post("/charges/{id}/leases")
+def lease_step(token: Spender, id: Named, body: Lease, ledger: Books) -> Json:
+    """Spend a committed charge's next step. `step` is its number, or null if none is left."""
+    return {"step": ledger.lease_step(_charge(ledger, token, id, to_change=True).id, body.up_to, body.idempotency_key)}
+
+
+@router.post("/searches")
+def find_charges(token: Spender, body: Search, ledger: Books) -> Json:
+    """Committed charges on the same data, among the token's accounts."""
+    found = ledger.charges_on(bytes.fromhex(body.text_digest))
+    return {"charges": [charge.as_json() for charge in found if token.sees(charge.account)]}
+
+
+@router.post("/signatures")
+def sign_receipt(token: Spender, body: ToSign, ledger: Books) -> Json:
+    """Sign a receipt that states its charge as the ledger has it."""
+    try:
+        receipt = Receipt.model_validate(body.receipt)
+        printable(receipt.charge_id + receipt.mechanism)
+        receipt.model_dump_json()
+    except ValueError:
+        raise InputError("receipt: this is not a valid receipt") from None
+    _charge(ledger, token, receipt.charge_id, to_change=True)
+    return asdict(ledger.sign(body.receipt, body.out))
+
+
+@router.get("/public-key", dependencies=[ANYONE])
+def public_key(ledger: Books) -> Json:
+    return {"public_key": ledger.public_key()}
+
+
+@router.get("/history", dependencies=[READER], responses={200: {"content": {"text/csv": {}}}})
+def history(
+    ledger: Books, account: Annotated[Name | None, Query()] = None, format: Literal["json", "csv"] = "json"
+) -> Response:
+    """Oldest first. Amounts are exact decimal strings."""
+    events = ledger.history(account)
+    if format == "json":
+        return JSONResponse({"events": events})
+    return Response(as_csv(events).encode("utf-8-sig"), media_type="text/csv")
+
+
+@router.get("/me")
+async def own_token(token: Anyone) -> Token:
+    return token
+
+
+@router.get("/tokens")
+def list_tokens(_: Admin, ledger: Books) -> Json:
+    return {"tokens": [asdict(token) for token in ledger.tokens()]}
+
+
+@router.post("/tokens", status_code=201)
+def create_token(_: Admin, body: NewToken, ledger: Books) -> Json:
+    """The secret, under `token`, cannot be shown again."""
+    token, secret = ledger.create_token(body.name, body.role, body.accounts)
+    return asdict(token) | {"token": secret}
+
+
+@router.delete("/tokens/{name:path}")
+def revoke_token(_: Admin, name: Named, ledger: Books) -> Token:
+    return ledger.revoke_token(name)

@@ -1,0 +1,109 @@
+// Pages arrive already escaped from the server. What a model says is only ever set as text.
+"use strict";
+
+const KEY = "privray-token";
+
+function ask(url, options = {}) {
+  const headers = { Authorization: `Bearer ${sessionStorage.getItem(KEY)}`, "Content-Type": "application/json" };
+  return fetch(url, { ...options, headers });
+}
+
+async function openPage() {
+  const form = document.querySelector("#sign-in");
+  let problem = "";
+  if (sessionStorage.getItem(KEY)) {
+    try {
+      const answer = await ask(location.href);
+      if (answer.status === 401 || answer.status === 403) {
+        sessionStorage.removeItem(KEY);
+        problem = answer.status === 401 ? "That token is wrong or revoked." : "That token may spend, but not read.";
+      } else if (answer.headers.get("Content-Type").startsWith("text/html")) {
+        const page = new DOMParser().parseFromString(await answer.text(), "text/html");
+        document.title = page.title;
+        document.body.replaceWith(page.body);
+        return;
+      } else {
+        problem = (await answer.json()).error.message;
+      }
+    } catch {
+      problem = "The token could not be sent. Check it, and that the server is running.";
+    }
+  }
+  form.querySelector(".error").textContent = problem;
+  form.hidden = false;
+  form.elements.token.focus();
+}
+
+async function exportHistory(button) {
+  const answer = await ask(`/budget/history?format=csv${button.dataset.query}`);
+  if (!answer.ok) return location.reload();
+  const link = Object.assign(document.createElement("a"), { download: "privray-history.csv" });
+  link.href = URL.createObjectURL(await answer.blob());
+  link.click();
+}
+
+async function* events(answer) {
+  const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", read = await reader.read(); !read.done; read = await reader.read()) {
+    const blocks = (rest + read.value).split("\n\n");
+    rest = blocks.pop();
+    yield* blocks.filter((block) => block !== "data: [DONE]").map((block) => JSON.parse(block.slice("data: ".length)));
+  }
+}
+
+async function answerIn(side, request, signal) {
+  const [output, status] = ["output", "[role=status]"].map((part) => side.querySelector(part));
+  const began = performance.now();
+  let ending = "";
+  output.textContent = "";
+  status.textContent = "Writing…";
+  try {
+    const body = JSON.stringify({ ...request, model: side.querySelector("select").value });
+    const answer = await ask("/v1/chat/completions", { method: "POST", body, signal });
+    for await (const event of answer.ok ? events(answer) : [await answer.json()]) {
+      if (event.error) throw new Error(event.error.message);
+      for (const choice of event.choices) {
+        output.append(choice.delta.content);
+        if (choice.finish_reason === "length") ending = ", cut off at the limit";
+      }
+      const seconds = ((performance.now() - began) / 1000).toFixed(1);
+      if (event.usage) status.textContent = `${event.usage.completion_tokens} tokens in ${seconds} s${ending}`;
+    }
+  } catch (error) {
+    if (!signal.aborted) status.textContent = `Failed: ${error.message}`;
+  }
+}
+
+let comparing = new AbortController();
+
+function compare(form) {
+  comparing.abort();
+  comparing = new AbortController();
+  const request = {
+    messages: [{ role: "user", content: form.elements.prompt.value }],
+    temperature: form.elements.temperature.valueAsNumber,
+    max_tokens: form.elements.max_tokens.valueAsNumber,
+    seed: Math.floor(Math.random() * 2 ** 31),
+    stream: true,
+    stream_options: { include_usage: true },
+  };
+  for (const side of form.querySelectorAll(".side")) answerIn(side, request, comparing.signal);
+}
+
+document.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (event.target.id === "compare") return compare(event.target);
+  sessionStorage.setItem(KEY, event.target.elements.token.value.trim());
+  openPage();
+});
+
+document.addEventListener("click", ({ target }) => {
+  if (target.dataset.action === "print") print();
+  if (target.dataset.action === "export") exportHistory(target);
+  if (target.dataset.action === "sign-out") {
+    sessionStorage.removeItem(KEY);
+    location.reload();
+  }
+});
+
+if (document.querySelector("#sign-in")) openPage();
