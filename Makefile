@@ -4,7 +4,7 @@ TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow test-gpu test-vllm lint
+.PHONY: install demo test test-slow test-cluster test-gpu test-vllm lint
 
 install: $(INSTALLED)
 
@@ -40,7 +40,16 @@ test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
 
 test-gpu: $(INSTALLED)
+	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU"; exit 1; }
 	$(BIN)/pytest -m gpu tests/gpu
+	$(MAKE) .venv-vllm/.vllm
+	rm -rf runs/gpu-smoke runs/gpu-smoke-home
+	PRIVRAY_HOME=runs/gpu-smoke-home PRIVRAY_LEDGER= .venv-vllm/bin/privray submit jobs/gpu-smoke.yaml
+
+# In a network and a process table of their own, so that no port clashes and no node outlives the tests.
+test-cluster: $(INSTALLED)
+	unshare --map-root-user --net --pid --fork --mount-proc --kill-child \
+		bash -c 'ip link set lo up; $(BIN)/pytest -m cluster $(ARGS); exit $$?'
 
 test-vllm: .venv-vllm/.vllm
 	.venv-vllm/bin/pytest -m vllm

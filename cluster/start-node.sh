@@ -2,6 +2,7 @@
 # Run one node of a Ray cluster for PrivRay, in the foreground, with authentication on and telemetry off.
 #   RAY_AUTH_TOKEN=... cluster/start-node.sh THIS_NODES_IP                  # the head
 #   RAY_AUTH_TOKEN=... cluster/start-node.sh THIS_NODES_IP HEAD_IP:6379     # any other node
+# Flags for `ray start`, such as --num-cpus=0, may follow.
 set -euo pipefail
 ip=${1:?give the IP address of this node}
 : "${RAY_AUTH_TOKEN:?set RAY_AUTH_TOKEN to one secret on all nodes}"
@@ -14,7 +15,9 @@ install -d -m 700 "$private"
 # Ray asks the clouds' metadata addresses who hosts it, unless this file exists.
 [ -e ~/ray_bootstrap_config.yaml ] || echo '{}' > ~/ray_bootstrap_config.yaml
 
-if [ $# -gt 1 ]; then
-  exec ray start --block --node-ip-address="$ip" --address="$2"
+shift
+if [[ ${1:--} != -* ]]; then
+  exec ray start --block --node-ip-address="$ip" --address "$@"
 fi
-exec ray start --block --node-ip-address="$ip" --head --port=6379 --include-dashboard=false --temp-dir="$private/ray"
+# The Jobs API shares the dashboard's port, and stays on loopback. Reach it through an SSH tunnel.
+exec ray start --block --node-ip-address="$ip" --head --port=6379 --dashboard-host=127.0.0.1 --temp-dir="$private/ray" "$@"

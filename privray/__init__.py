@@ -18,6 +18,7 @@ __all__ = [
     "budget",
     "evaluate",
     "inspect",
+    "jobs",
     "plan",
     "release",
     "rewards",
@@ -34,4 +35,4 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'privray' has no attribute {name!r}")
     module = import_module(f"privray.workflows.{name}")
-    return module if name in ("budget", "token") else getattr(module, name)
+    return module if name in ("budget", "jobs", "token") else getattr(module, name)

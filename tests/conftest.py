@@ -4,7 +4,7 @@ import pytest
 
 from privray.runtime.cluster import silence_telemetry
 
-pytest_plugins = ["tests.databases"]
+pytest_plugins = ["tests.databases", "tests.store"]
 
 silence_telemetry()
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -45,8 +45,8 @@ def alone():
 
 def train_here(monkeypatch):
     """Runs the real loop in this process. Starting a Ray worker takes longer than these runs do."""
-    from privray.training.launch import Workers
     from privray.training.loop import train
+    from privray.training.workers import Workers
 
     monkeypatch.setattr("privray.workflows.align.find_workers", lambda _: Workers(1, 1))
     monkeypatch.setattr("privray.workflows.align.launch", lambda plan, *_: train(plan, torch.device("cpu")))

@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import privray
 from privray.cli import printing
 from privray.runtime.cluster import silence_telemetry
+from privray.runtime.console import harmless
 from privray.runtime.errors import InputError, PrivRayError, first_line
 from privray.workflows import options
 
@@ -27,7 +28,11 @@ _COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
     "evaluate": (options.EvaluateOptions, "run", "measure reward accuracy and margin on held-out pairs"),
     "verify": (options.VerifyOptions, "folder", "check a receipt's ε, files and charge"),
     "serve": (options.ServeOptions, "runs", "serve models, the budget service and its dashboard"),
-    "submit": (options.SubmitOptions, "spec", "run a job spec"),
+    "submit": (options.SubmitOptions, "spec", "run a job spec, here or on a cluster"),
+    "jobs list": (options.JobsOptions, None, "list the cluster's PrivRay jobs"),
+    "jobs status": (options.JobOptions, "job", "show a job's state, and its result or error"),
+    "jobs logs": (options.LogOptions, "job", "show a job's log"),
+    "jobs stop": (options.JobOptions, "job", "stop a job; submitting it again goes on from there"),
     "budget create": (options.NewAccountOptions, "name", "open an account with a cap"),
     "budget show": (options.AccountOptions, "name", "show an account's spending and charges"),
     "budget list": (options.LedgerOptions, None, "list the accounts"),
@@ -39,6 +44,7 @@ _COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
     "token revoke": (options.TokenOptions, "name", "refuse a token from now on"),
 }
 _GROUPS = {
+    "jobs": "watch and stop jobs on a cluster",
     "budget": "open accounts, and see what they have spent",
     "token": "make and revoke the tokens that open `privray serve`",
 }
@@ -101,6 +107,8 @@ def main(argv: list[str] | None = None) -> int:
         return _fail(str(error), error.exit_code, argv)
     except OSError as error:
         return _fail(first_line(error), 1, argv)
+    except _store_errors() as error:
+        return _fail(f"the object store failed: {first_line(error)}", 1, argv)
     except KeyboardInterrupt:
         return _fail("interrupted", 1, argv)
     shown = json.dumps(result) if "--json" in argv else printing.describe(result.get("command", command), result)
@@ -112,8 +120,14 @@ def main(argv: list[str] | None = None) -> int:
     return 0 if result.get("ok", True) else 1
 
 
+def _store_errors() -> type[Exception]:
+    from botocore.exceptions import BotoCoreError
+
+    return BotoCoreError
+
+
 def _fail(message: str, exit_code: int, argv: list[str]) -> int:
-    print(f"privray: error: {printing.harmless(message, one_line=True)}", file=sys.stderr)
+    print(f"privray: error: {harmless(message, one_line=True)}", file=sys.stderr)
     if "--json" in argv:
         print(json.dumps({"error": message, "exit_code": exit_code}))
     return exit_code

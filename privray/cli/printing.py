@@ -1,21 +1,18 @@
 """Each command's result, in words."""
 
-import re
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from privray.runtime.console import harmless
 
 Result = dict[str, Any]
 
 
 def describe(command: str, result: Result) -> str:
+    if result.get("withheld"):
+        return harmless(f"These figures are for the data's owner, in {result['saved']}")
     return harmless("\n".join(_DESCRIBERS[command](result)))
-
-
-def harmless(text: str, one_line: bool = False) -> str:
-    """Users' text stays text: it must not steer the terminal."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
-    return text.replace("\n", " ") if one_line else text
 
 
 def _cost(cost: Result) -> str:
@@ -201,6 +198,34 @@ def _serve(result: Result) -> Iterator[str]:
         yield f"The first admin token, which cannot be shown again:\n{result['admin_token']}"
 
 
+def _steps(result: Result) -> Iterator[str]:
+    for step in result["steps"]:
+        yield f"{step['name']}:"
+        yield textwrap.indent(describe(step["command"], step), "  ")
+
+
+def _check(result: Result) -> Iterator[str]:
+    for step in result["steps"]:
+        needs = (
+            step["workers"] and f": up to {step['workers']} worker(s), of about {step['bytes_each'] / 2**30:.1f} GiB"
+        )
+        yield f"{step['name']} can run{needs or ''}."
+    yield "Nothing was run or spent."
+
+
+def _job(job: Result) -> Iterator[str]:
+    code = "" if job["exit_code"] is None else f" (exit code {job['exit_code']})"
+    yield f"{job['job']}  {job['started']}  {job['status']}{code}  {job['name']}"
+    if job.get("result"):
+        yield describe(job["result"]["command"], job["result"])
+    elif "result" in job and job["status"] == "failed":
+        yield job["message"]
+
+
+def _jobs(result: Result) -> Iterator[str]:
+    yield from [line for job in result["jobs"] for line in _job(job)] or ["The cluster has no PrivRay jobs."]
+
+
 _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "inspect": _inspect,
     "plan": _plan,
@@ -219,4 +244,10 @@ _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "token list": _tokens,
     "token revoke": _token,
     "serve": _serve,
+    "steps": _steps,
+    "check": _check,
+    "jobs list": _jobs,
+    "jobs status": _job,
+    "jobs stop": _job,
+    "jobs logs": lambda result: iter([result["logs"].rstrip()]),
 }

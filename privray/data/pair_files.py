@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 from privray.data.pairs import Comparison
 from privray.data.selection import PrivatePairs
 from privray.data.snapshot import BUCKETS, MESSAGES, Run, bucket_of, load_text
+from privray.runtime.locations import make_folder
 from privray.runtime.shards import map_shards
+from privray.runtime.storage import files_under
 
 PAIRS = "pairs"
 _PART_CHARACTERS = 32 << 20
@@ -50,7 +52,7 @@ def write_pairs(
         if len(rows):
             span = range(buckets[0], buckets[-1] + 1)
             parts.append(_Part(f"part-{len(parts):05d}.parquet", span, rows, second_won[rows]))
-    folder.mkdir()
+    make_folder(folder)
     write = partial(_write_part, pairs.snapshot.runs, bool(index["plain"][kept].all()), folder, ids)
     map_shards(write, parts, on_ray=pairs.snapshot.on_ray)
     return positions
@@ -61,7 +63,7 @@ def _write_part(runs: list[Run], plain: bool, folder: Path, ids: Path | None, pa
     prompt = pc.struct_field(pc.list_flatten(text["prompt"]), "content") if plain else text["prompt"]
     _write(folder / part.name, prompt, text["first"], text["second"], part.second_won)
     if ids is not None:
-        pq.write_table(text.select(["row_id", "annotator"]), ids / part.name)
+        write_parquet(text.select(["row_id", "annotator"]), ids / part.name)
 
 
 def _write(
@@ -75,7 +77,17 @@ def _write(
     if not pa.types.is_string(prompt.type):
         responses = [_as_messages(response.combine_chunks()) for response in responses]
     table = pa.table([prompt, *responses], names=["prompt", "chosen", "rejected"])
-    pq.write_table(table, path, compression="zstd", row_group_size=4096, write_statistics=False, use_dictionary=False)
+    write_parquet(table, path, write_statistics=False, use_dictionary=False)
+
+
+def write_parquet(table: pa.Table, path: Path, **options: bool) -> None:
+    with path.open("wb") as file:
+        pq.write_table(table, file, compression="zstd", row_group_size=4096, **options)
+
+
+def read_parquet(path: Path) -> pa.Table:
+    with path.open("rb") as file:
+        return pq.ParquetFile(file).read()
 
 
 def _as_messages(responses: pa.Array) -> pa.Array:
@@ -84,7 +96,7 @@ def _as_messages(responses: pa.Array) -> pa.Array:
 
 
 def part_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[!.]*.parquet"))
+    return [folder / name for name in files_under(folder) if name.endswith(".parquet") and "/" not in name]
 
 
 def _by_text(table: pa.Table) -> tuple[pa.ChunkedArray, pa.ChunkedArray, NDArray[np.bool_]]:
@@ -108,17 +120,23 @@ def _comparisons(table: pa.Table) -> Iterator[tuple[Comparison, bool]]:
 
 def read_part(path: Path, row_groups: list[int] | None = None) -> Iterator[tuple[Comparison, bool]]:
     """Each comparison, and whether its second response is the chosen one."""
-    for batch in pq.ParquetFile(path).iter_batches(batch_size=1024, row_groups=row_groups):
-        yield from _comparisons(pa.Table.from_batches([batch]))
+    with path.open("rb") as file:
+        for batch in pq.ParquetFile(file).iter_batches(batch_size=1024, row_groups=row_groups):
+            yield from _comparisons(pa.Table.from_batches([batch]))
+
+
+def metadata(path: Path) -> pq.FileMetaData:
+    with path.open("rb") as file:
+        return pq.read_metadata(file)
 
 
 def count_rows(path: Path) -> int:
-    return pq.read_metadata(path).num_rows
+    return metadata(path).num_rows
 
 
 def rewrite_part(source: Path, target: Path, flips: NDArray[np.bool_]) -> None:
     """Copy a file with some votes flipped. Repeats are sorted again, or their order would show the old votes."""
-    table = pq.read_table(source)
+    table = read_parquet(source)
     first, second, second_won = _by_text(table)
     texts = [comparison for comparison, _ in _comparisons(table)]
     group = np.cumsum([index == 0 or text != texts[index - 1] for index, text in enumerate(texts)])

@@ -23,6 +23,7 @@ from privray.data.reader import Entry, Reader, listing
 from privray.data.rows import MAX_ROW_BYTES, TOO_LARGE, bad_row
 from privray.data.sources import Shard, split
 from privray.runtime.errors import InputError
+from privray.runtime.locations import open_in_parts
 from privray.runtime.shards import map_shards
 
 # Below this, starting Ray costs more time than it saves.
@@ -78,7 +79,7 @@ class Snapshot:
         """How many of these end with the same turn as a prompt here. The text must have been kept."""
         wanted, found = pa.array({prompt[-1][1] for prompt in prompts}, pa.string()), set()
         for run in self.runs:
-            with pa.OSFile(str(run.path)) as file:
+            with run.path.open("rb") as file:
                 turns = pa.ipc.open_file(file).read_all()["prompt"].combine_chunks()
             last = pc.utf8_trim_whitespace(turns.values.field("content").take(turns.offsets.to_numpy()[1:] - 1))
             found.update(last.filter(pc.is_in(last, wanted)).to_pylist())
@@ -226,7 +227,7 @@ class _Buffer:
             prompts = pa.ListArray.from_arrays(np.asarray(self.turn_edges), turns, MESSAGES)
             text = pa.record_batch([prompts, *rest], schema=_TEXT).take(order)
             edges = np.searchsorted(bucket_of(part.index), np.arange(BUCKETS + 1))
-            with pa.ipc.new_file(str(path), _TEXT) as writer:
+            with path.open("wb") as file, pa.ipc.new_file(file, _TEXT) as writer:
                 for bucket in range(BUCKETS):
                     writer.write_batch(text[edges[bucket] : edges[bucket + 1]])
             part.runs.append(Run(path, 0, edges))
@@ -241,7 +242,7 @@ def load_text(runs: list[Run], buckets: range, positions: NDArray[np.int64]) -> 
     """The text at these positions, in this order. All of them must lie in `buckets`."""
     batches, held = [], []
     for run in runs:
-        with pa.OSFile(str(run.path)) as file:
+        with open_in_parts(run.path) as file:
             reader = pa.ipc.open_file(file)
             batches += [reader.get_batch(bucket) for bucket in buckets]
         held.append(run.start + np.arange(run.bucket_edges[buckets.start], run.bucket_edges[buckets.stop]))

@@ -6,7 +6,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import IO, Any, cast
 
 import fsspec
@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from privray.runtime.errors import InputError, first_line
+from privray.runtime.locations import is_s3, locate
 
 SHARD_BYTES = 64 << 20
 _FORMATS = {
@@ -55,7 +56,7 @@ class Shard:
 
 
 def absolute(location: str) -> str:
-    return location if "://" in location else str(Path(location).expanduser().resolve())
+    return location if "://" in location and not is_s3(location) else str(locate(location))
 
 
 def find_files(locations: list[str]) -> list[Shard]:
@@ -64,12 +65,20 @@ def find_files(locations: list[str]) -> list[Shard]:
     return [files[uri] for uri in sorted(files)]
 
 
+def stamp(file: Shard) -> str:
+    """Changes whenever the file does, without reading it."""
+    system, path = _file_system(file.uri)
+    return system.ukey(path)
+
+
 def _file_system(uri: str) -> tuple[Any, str]:
     scheme, is_uri, _ = uri.partition("://")
     if not is_uri:
         return fsspec.filesystem("file"), uri
-    if scheme in ("s3", "gs"):
-        # pyarrow brings its own clients for these, so no further package is needed.
+    if is_s3(uri):
+        return fsspec.url_to_fs(uri, use_listings_cache=False)
+    if scheme == "gs":
+        # pyarrow brings its own client, so no further package is needed.
         from fsspec.implementations.arrow import ArrowFSWrapper
         from pyarrow.fs import FileSystem
 
@@ -98,7 +107,7 @@ def _expand(location: str) -> list[Shard]:
             raise
         raise InputError(f"{location} cannot be listed: {first_line(error)}") from None
     files = [
-        Shard(f"{scheme}://{name.removeprefix(scheme + '://')}" if is_uri else absolute(name), info["size"])
+        Shard(f"{scheme.lower()}://{name.removeprefix(scheme + '://')}" if is_uri else absolute(name), info["size"])
         for name, info in found.items()
         if info["type"] != "directory" and (named or PurePosixPath(name).name not in _NOT_DATA)
     ]

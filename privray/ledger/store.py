@@ -15,11 +15,17 @@ from privray.ledger.tokens import Role, Token
 from privray.privacy.guarantee import Guarantee
 from privray.privacy.receipt import Receipt
 from privray.privacy.signatures import Signature, SigningKey
+from privray.runtime.errors import InputError
 from privray.runtime.home import home
+from privray.runtime.locations import is_remote
 
 
 def ledger_location(given: str | None) -> str:
-    return given or os.environ.get("PRIVRAY_LEDGER") or str(home() / "ledger.sqlite")
+    if named := given or os.environ.get("PRIVRAY_LEDGER"):
+        return named
+    if is_remote(home()):
+        raise InputError("PRIVRAY_HOME is on a store, which cannot hold a ledger; set PRIVRAY_LEDGER or --ledger")
+    return str(home() / "ledger.sqlite")
 
 
 class Ledger:

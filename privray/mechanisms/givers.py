@@ -4,7 +4,7 @@ A giver is what a guarantee protects: one record, or one annotator.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.models.rewards import unit
+from privray.runtime.arrays import load_array, save_array
 from privray.runtime.shards import add_up, map_shards
 
 Vectors = NDArray[np.float64]
@@ -63,9 +64,10 @@ def row_type(difference_width: int, prompt_width: int) -> np.dtype[Any]:
 class _Shard:
     path: Path
     counts: NDArray[np.int64]
+    held: NDArray[Any] | None = None
 
     def measure(self, statistic: Callable[[Givers], Vectors], taken: NDArray[np.bool_] | None) -> Vectors:
-        rows = np.load(self.path, mmap_mode="r")
+        rows = self.held if self.held is not None else load_array(self.path)
         givers = Givers(rows["difference"], rows["prompt"], self.counts)
         return statistic(givers if taken is None else givers.only(taken))
 
@@ -84,7 +86,11 @@ class ShardedGivers:
         self._first_givers, self._on_ray, self.count = first_givers, len(self._shards) > DIRECT_SHARDS, len(counts)
         rows = np.split(order, starts[first_givers])
         jobs = [(shard.path, own, second_won[own]) for shard, own in zip(self._shards, rows, strict=True)]
-        map_shards(partial(_gather, parts), jobs, on_ray=self._on_ray)
+        edges = np.cumsum([0, *(len(load_array(part)) for part in parts)])
+        map_shards(partial(_gather, parts, edges), jobs, on_ray=self._on_ray)
+        if not self._on_ray:
+            # From a store, each sum would download them again.
+            self._shards = [replace(shard, held=load_array(shard.path)) for shard in self._shards]
 
     def total(self, statistic: Callable[[Givers], Vectors], taken: NDArray[np.bool_] | None = None) -> Vectors:
         """The statistic's sum over all givers, or over those `taken`. It has no noise yet."""
@@ -93,13 +99,12 @@ class ShardedGivers:
         return add_up(calls, on_ray=self._on_ray)
 
 
-def _gather(parts: Sequence[Path], job: tuple[Path, NDArray[np.int64], NDArray[np.bool_]]) -> None:
+def _gather(
+    parts: Sequence[Path], edges: NDArray[np.int64], job: tuple[Path, NDArray[np.int64], NDArray[np.bool_]]
+) -> None:
     target, wanted, second_won = job
-    rows, before = np.empty(len(wanted), np.load(parts[0], mmap_mode="r").dtype), 0
-    for path in parts:
-        part = np.load(path, mmap_mode="r")
-        inside = (before <= wanted) & (wanted < before + len(part))
-        rows[inside] = part[wanted[inside] - before]
-        before += len(part)
+    rows, sources = np.empty(len(wanted), load_array(parts[0]).dtype), np.searchsorted(edges, wanted, "right") - 1
+    for number in np.unique(sources):
+        rows[sources == number] = load_array(parts[number])[wanted[sources == number] - edges[number]]
     rows["difference"][second_won] *= -1
-    np.save(target, rows)
+    save_array(target, rows)

@@ -20,6 +20,7 @@ from privray.data.pairs import Vote
 from privray.data.selection import PrivatePairs
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit, as_typed
+from privray.runtime.locations import make_folder
 
 MECHANISM = "randomized-response"
 # Far above float64's rounding error, so that no coin is ever less noisy than its receipt says.
@@ -114,7 +115,7 @@ def derive_votes(source: Path, parent: VotePlan, epsilon: float, coins: Coins, f
     plan = replace(parent, epsilon=epsilon)
     have, want = parent.flip_probability, plan.flip_probability * _ROUND_UP
     again = (want - have) / (1 - 2 * have)
-    folder.mkdir()
+    make_folder(folder)
     for part in part_files(source):
         rewrite_part(part, folder / part.name, coins.toss(f"derive/{part.name}", count_rows(part), again))
     return plan

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.pytorch_utils import Conv1D
 
 from privray.models.source import ModelSource
 from privray.runtime.errors import InputError, first_line
@@ -55,6 +56,24 @@ def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options
     from peft import PeftModel
 
     return PeftModel.from_pretrained(model, source.folder, is_trainable=True, torch_device="cpu")
+
+
+def skeleton(config: Any) -> Any:
+    """The model's shapes, with no weights."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config)
+
+
+def inner_matrices(source: ModelSource) -> set[str]:
+    """The short names of the layers that `add_lora` adapts."""
+    model = skeleton(load_config(source))
+    outer = (model.get_input_embeddings(), model.get_output_embeddings())
+    inner = (
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear | Conv1D) and layer not in outer
+    )
+    return {name.rpartition(".")[2] for name in inner}
 
 
 def add_lora(model: Any, source: ModelSource, rank: int) -> Any:

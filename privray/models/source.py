@@ -8,9 +8,12 @@ from typing import Any
 
 from privray.runtime.cluster import silence_telemetry
 from privray.runtime.errors import InputError, first_line
-from privray.runtime.storage import file_digest
+from privray.runtime.locations import is_s3, locate, on_this_node
+from privray.runtime.storage import file_digest, is_occupied
 
 ADAPTER_CONFIG = "adapter_config.json"
+_CONFIGS = ["config.json", ADAPTER_CONFIG]
+_NO_MODEL = "is not a model: it needs a config.json and weights"
 # A sentence encoder keeps its last layers in folders such as `1_Pooling`.
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "README.md", "[0-9]_*/*"]
 _WEIGHTS = (["model*.safetensors", "adapter_model.safetensors"], ["pytorch_model*.bin"])
@@ -18,12 +21,22 @@ _WEIGHTS = (["model*.safetensors", "adapter_model.safetensors"], ["pytorch_model
 
 @dataclass(frozen=True)
 class ModelSource:
-    """`revision` is a hub commit, or a digest of a folder's weights. A LoRA adapter has a `base`."""
+    """`revision` is a hub commit, or a digest of a folder's weights. A LoRA adapter has a `base`.
+
+    `place` is where the process that found it has the files: a folder, its download cache, or a store.
+    """
 
     name: str
     revision: str
-    folder: Path
+    place: Path
     base: "ModelSource | None" = None
+
+    @property
+    def folder(self) -> Path:
+        """The files on this node, which downloads them if need be."""
+        if self.on_hub and not any(_weight_files(self.place, patterns) for patterns in _WEIGHTS):
+            return _download(self.name, self.revision)
+        return on_this_node(self.place)
 
     @property
     def weights(self) -> "ModelSource":
@@ -35,7 +48,7 @@ class ModelSource:
 
     @property
     def on_hub(self) -> bool:
-        return not Path(self.name).is_absolute()
+        return is_hub_name(self.name)
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -46,14 +59,18 @@ class ModelSource:
         return ModelSource(str(folder), folder.name, folder, self.weights if lora else None)
 
 
+def is_hub_name(name: str) -> bool:
+    """Of a name that `find_model` has made absolute if it was a folder's."""
+    return not (Path(name).is_absolute() or is_s3(name))
+
+
 def find_model(name: str, revision: str | None = None) -> ModelSource:
     """Download the model if need be. A run's folder stands for the model in it."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        folder = (folder / "model" if (folder / "model").is_dir() else folder).resolve()
-        source = ModelSource(str(folder), _digest(folder), folder)
+    if place := _stored(name):
+        folder = on_this_node(place)
+        source = ModelSource(str(place), _digest(folder, place), place)
         if revision not in (None, source.revision):
-            raise InputError(f"the weights in {folder} are no longer revision {revision}")
+            raise InputError(f"the weights in {place} are no longer revision {revision}")
     else:
         folder = _download(name, revision)
         source = ModelSource(name, folder.name, folder)
@@ -63,22 +80,31 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
     return source
 
 
+def _stored(name: str) -> Path | None:
+    if not (is_s3(name) or Path(name).expanduser().is_dir()):
+        return None
+    place = locate(name)
+    place = locate(str(place / "model")) if (place / "model").is_dir() else place
+    if is_s3(name) and not (is_occupied(place) and any((place / file).exists() for file in _CONFIGS)):
+        raise InputError(f"{place} {_NO_MODEL}")
+    return place
+
+
 def _weight_files(folder: Path, patterns: list[str]) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern))
 
 
-def _digest(folder: Path) -> str:
+def _digest(folder: Path, place: Path) -> str:
     weights = next((files for patterns in _WEIGHTS if (files := _weight_files(folder, patterns))), [])
-    configs = [path for name in ("config.json", ADAPTER_CONFIG) if (path := folder / name).exists()]
+    configs = [path for name in _CONFIGS if (path := folder / name).exists()]
     if not weights or not configs:
-        raise InputError(f"{folder} is not a model: it needs a config.json and weights")
+        raise InputError(f"{place} {_NO_MODEL}")
     return "sha256:" + hashlib.sha256("".join(map(file_digest, configs + weights)).encode()).hexdigest()
 
 
-def require_model(name: str, revision: str | None) -> None:
-    """Refuse an unknown model at once, without waiting for its weights."""
-    if not Path(name).expanduser().is_dir():
-        _snapshot(name, revision, ["config.json", ADAPTER_CONFIG])
+def require_model(name: str, revision: str | None) -> Path:
+    """Refuse an unknown model at once, without waiting for its weights. Gives the folder of its config."""
+    return _stored(name) or _snapshot(name, revision, _CONFIGS)
 
 
 def _download(name: str, revision: str | None) -> Path:

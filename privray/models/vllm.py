@@ -24,6 +24,9 @@ _ON_CPU = {"dtype": "float32", "enforce_eager": True, "enable_chunked_prefill": 
 def start_vllm(source: ModelSource, context: int, tensor_parallel: int = 1, **options: Any) -> Any:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if not torch.cuda.is_available():
+        # Some small kernels would be compiled at their first use, which stalls a request for a minute.
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     from vllm import LLM
 
     return LLM(

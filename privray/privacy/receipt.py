@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from privray.privacy.guarantee import Guarantee, Unit, as_typed, totals_by_unit
 from privray.privacy.signatures import Signature
 from privray.runtime.errors import InputError
-from privray.runtime.storage import file_digest, files_under, write_atomically
+from privray.runtime.storage import file_digest, files_under, is_partial, write_atomically
 
 FORMAT_VERSION = 1
 RECEIPT = "receipt.json"
@@ -120,12 +120,12 @@ Sign = Callable[[dict[str, Any]], Signature]
 
 
 def has_receipt(folder: Path) -> bool:
-    return (folder / RECEIPT).is_file()
+    return (folder / RECEIPT).exists() and not is_partial(folder)
 
 
 def read_receipt(folder: Path) -> Receipt:
     path = folder / RECEIPT
-    if not path.is_file():
+    if not has_receipt(folder):
         raise InputError(f"{folder} has no {RECEIPT}, so it is not a PrivRay release or run")
     try:
         receipt = Receipt.model_validate_json(path.read_bytes())

@@ -9,6 +9,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from privray.models.rewards import Rewards
+from privray.models.source import is_hub_name
 from privray.privacy.receipt import Receipt
 from privray.synthesis.output import Summary
 
@@ -60,7 +61,7 @@ def write_synthesis_pages(folder: Path, receipt: Receipt, rewards: Rewards, summ
 
 
 def write_model_card(folder: Path, receipt: Receipt, metrics: Metrics, base_weights: str) -> None:
-    hub_base = None if Path(base_weights).is_absolute() else base_weights
+    hub_base = base_weights if is_hub_name(base_weights) else None
     _write(folder / "README.md", "model_card.md", receipt, metrics, hub_base=hub_base, after_sft=not metrics)
 
 

@@ -15,16 +15,16 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from privray.runtime.errors import PrivRayError
+from privray.runtime.errors import InputError, PrivRayError
 
-_NO_TELEMETRY = {
+NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_NO_USAGE_STATS": "1",
 }
-_ONE_MACHINE = {
+ONE_MACHINE = {
     # Despite its name, this makes Ray use 127.0.0.1 and not aim a socket at a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -39,7 +39,7 @@ _ONE_MACHINE = {
 
 def silence_telemetry() -> None:
     """Call before importing Ray or a Hugging Face library: they read these once."""
-    os.environ.update(_NO_TELEMETRY)
+    os.environ.update(NO_TELEMETRY)
 
 
 def connect(address: str | None = None) -> None:
@@ -48,8 +48,10 @@ def connect(address: str | None = None) -> None:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return
     address = address or os.environ.get("RAY_ADDRESS")
+    if (address or "").lower().startswith("http"):
+        raise InputError("RAY_ADDRESS names Ray's Jobs API; run this through `privray submit`, or unset it")
     if not address:
-        os.environ.update(_ONE_MACHINE)
+        os.environ.update(ONE_MACHINE)
     import ray
 
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -63,18 +65,22 @@ def connect(address: str | None = None) -> None:
     # Ray opens its own folder to all users, so that goes inside a 0700 one. Sockets need a short path.
     root = Path(tempfile.mkdtemp(prefix="privray-", dir="/tmp"))
     atexit.register(_stop, root)
-    # Ray asks the clouds' metadata addresses who hosts it, unless this file is in its home.
-    (root / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    # With HOME moved, Ray's processes must still find user-installed packages and cloud credentials.
-    inherited = {"HOME": str(root), "PYTHONUSERBASE": site.getuserbase()}
-    for name in (".aws", ".cache", ".config"):
-        (root / name).symlink_to(Path.home() / name)
-    with _environment(inherited):
+    with environment(private_home(root)):
         _on_a_lasting_thread(
             partial(ray.init, address="local", include_dashboard=False, _temp_dir=str(root / "ray"), **quiet)
         )
+
+
+def private_home(root: Path) -> dict[str, str]:
+    """Make `root` a home for Ray's processes. Gives their variables."""
+    # Ray asks the clouds' metadata addresses who hosts it, unless this file is in its home.
+    (root / "ray_bootstrap_config.yaml").write_text("{}")
+    # They must still find user-installed packages and cloud credentials.
+    for name in (".aws", ".cache", ".config"):
+        (root / name).symlink_to(Path.home() / name)
+    return {"HOME": str(root), "PYTHONUSERBASE": site.getuserbase()}
 
 
 def _on_a_lasting_thread(start: Callable[[], object]) -> None:
@@ -104,7 +110,7 @@ def _stop(root: Path) -> None:
 
 
 @contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
+def environment(values: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -1,10 +1,8 @@
 """PRIVRAY_HOME, and inside it the owner's folder, where everything private that PrivRay writes goes."""
 
-import fcntl
 import hashlib
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,37 +10,37 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from privray.runtime.errors import InputError
+from privray.runtime.locations import is_remote, locate, make_folder, remove_folder
+from privray.runtime.locks import locked
+from privray.runtime.storage import LOCK
+
+# A live lease is renewed every few seconds.
+_ABANDONED_SECONDS = 900
 
 
 def home() -> Path:
-    return Path(os.environ.get("PRIVRAY_HOME") or user_data_path("privray")).expanduser().resolve()
+    return locate(os.environ.get("PRIVRAY_HOME") or str(user_data_path("privray")))
 
 
 def owner_folder(*parts: str) -> Path:
-    """A folder under the owner's folder, which only this user can enter."""
+    """A folder under the owner's folder, which only this user can enter. A store's policy must see to that."""
     root = home() / "owner"
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    root.chmod(0o700)
-    folder = root.joinpath(*parts)
-    folder.mkdir(parents=True, exist_ok=True)
+    if not is_remote(root):
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        root.chmod(0o700)
+    make_folder(folder := root.joinpath(*parts))
     return folder
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Raises BlockingIOError if a live process holds the lock. The kernel frees it on any exit."""
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
 
 
 @contextmanager
 def claim(out: Path) -> Iterator[Path]:
     """Hold `out` against other runs. Yields the private folder where a run for it keeps its state."""
-    state = owner_folder("runs", hashlib.sha256(os.fsencode(out)).hexdigest()[:32])
+    if str(home() / "owner").startswith(str(out).rstrip("/") + "/"):
+        raise InputError(f"--out {out} would hold the owner's folder, which is private; name a folder apart from it")
+    state = owner_folder("runs", hashlib.sha256(os.fsencode(str(out))).hexdigest()[:32])
     with ExitStack() as held:
         try:
-            held.enter_context(_locked(state / "lock"))
+            held.enter_context(locked(out / LOCK if is_remote(out) else state / "lock"))
         except BlockingIOError:
             raise InputError(f"--out {out} is being written by another privray process") from None
         yield state
@@ -50,20 +48,30 @@ def claim(out: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """A private folder that is removed afterwards, or by the next run if this one is killed."""
-    root = owner_folder("scratch")
-    for stale in [path for path in root.iterdir() if path.is_dir()]:
-        with suppress(BlockingIOError), _locked(stale.with_suffix(".lock")):
-            _remove(stale)
-    folder = root / secrets.token_hex(8)
-    with _locked(folder.with_suffix(".lock")):
-        folder.mkdir()
+    """A private folder that is removed afterwards, or by a later run if this one is killed."""
+    folder = owner_folder("scratch") / secrets.token_hex(8)
+    with locked(lock := folder.with_suffix(".lock")):
+        _remove_abandoned(lock)
+        make_folder(folder)
         try:
             yield folder
         finally:
             _remove(folder)
 
 
+def _remove_abandoned(own_lock: Path) -> None:
+    for path in list(own_lock.parent.iterdir()):
+        with suppress(BlockingIOError, FileNotFoundError):
+            if is_remote(path):
+                if path.suffix == ".lock" and own_lock.stat().st_mtime - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    _remove(path.with_suffix(""))
+                    path.unlink()
+            elif path.is_dir():
+                with locked(path.with_suffix(".lock")):
+                    _remove(path)
+
+
 def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.with_suffix(".lock").unlink(missing_ok=True)
+    remove_folder(folder)
+    if not is_remote(folder):
+        folder.with_suffix(".lock").unlink(missing_ok=True)

@@ -1,29 +1,48 @@
-"""Output folders that appear whole or not at all, and the digests that cover them."""
+"""Output folders that appear whole or not at all, and the digests that cover them.
+
+On a file system, a folder appears by a rename. A store has none, so there it is written in place, beside a
+marker that every reader heeds, and appears when the marker is deleted.
+"""
 
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from privray.runtime.errors import InputError
+from privray.runtime.locations import copy_file, is_remote, listing, locate, remove_folder
+
+OWN_FILES = ".privray-"
+LOCK, _MARKER = f"{OWN_FILES}lock", f"{OWN_FILES}partial"
 
 
 def output_path(out: str) -> Path:
-    if "://" in out:
-        raise InputError(f"--out must be a folder on a mounted file system, not a URI: {out}")
-    return Path(out).expanduser().resolve()
+    try:
+        return locate(out)
+    except InputError as error:
+        raise InputError(f"--out {error}") from None
+
+
+def is_partial(folder: Path) -> bool:
+    """Also of a copy that was made of it."""
+    return (folder / _MARKER).exists()
 
 
 def is_occupied(out: Path) -> bool:
-    return out.exists() and (not out.is_dir() or any(out.iterdir()))
+    """What an interrupted `staged` left does not count."""
+    if not is_remote(out):
+        return out.exists() and (not out.is_dir() or any(out.iterdir()))
+    names = listing(out)
+    return _MARKER not in names and (any(not name.startswith(OWN_FILES) for name in names) or out.is_file())
 
 
 def require_free(out: Path) -> None:
     """Refuse an output folder that `staged` could not publish."""
     if is_occupied(out):
         raise InputError(f"--out {out} already holds something; name a new or empty folder")
+    if is_remote(out):
+        return
     if out.is_mount() or out == Path.cwd():
         raise InputError(f"--out {out} cannot be replaced in one step; name a new folder inside it")
     parent = next(folder for folder in out.parents if folder.exists())
@@ -35,17 +54,39 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
+def staged(out: Path) -> AbstractContextManager[Path]:
+    """Yields a folder that becomes `out`, in one step, if the block ends well."""
+    return _marked(out) if is_remote(out) else _renamed(out)
+
+
 @contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """Yield a hidden folder that becomes `out`, in one rename, if the block ends well."""
-    stage = partial_path(out)
-    shutil.rmtree(stage, ignore_errors=True)
+def _renamed(out: Path) -> Iterator[Path]:
+    remove_folder(stage := partial_path(out))
     stage.mkdir(parents=True)
     try:
         yield stage
         publish(stage, out)
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        remove_folder(stage)
+
+
+@contextmanager
+def _marked(out: Path) -> Iterator[Path]:
+    require_free(out)
+    (out / _MARKER).write_bytes(b"PrivRay has not finished writing this folder. Use nothing in it.\n")
+    remove_folder(out, keep=(LOCK, _MARKER))
+    try:
+        yield out
+    # Not on an interrupt, which may mean that another process holds the folder now.
+    except Exception:
+        remove_folder(out, keep=(LOCK, _MARKER))
+        raise
+    (out / _MARKER).unlink()
+
+
+def copy_folder(source: Path, target: Path) -> None:
+    for name in files_under(source):
+        copy_file(source / name, target / name)
 
 
 def publish(stage: Path, out: Path) -> None:
@@ -57,6 +98,10 @@ def publish(stage: Path, out: Path) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    if is_remote(path):
+        # An object appears whole.
+        path.write_bytes(text.encode())
+        return
     stage = partial_path(path)
     stage.write_text(text, encoding="utf-8")
     publish(stage, path)
@@ -77,5 +122,8 @@ def file_digest(path: Path) -> str:
 
 def files_under(folder: Path) -> list[str]:
     """Relative paths of the files in a folder, less hidden ones such as `.DS_Store`."""
-    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return sorted(path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts))
+    if is_remote(folder):
+        names = list(listing(folder))
+    else:
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    return sorted(name for name in names if "/." not in f"/{name}")

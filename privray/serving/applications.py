@@ -18,6 +18,7 @@ from privray.serving.web import Gate, guarded_app
 
 # Serve's access log would cost a write for each request.
 LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
+_HEAD = "node:__internal_head__"
 # How long a replica that is being replaced may go on with the requests that it has.
 _DRAIN = {"graceful_shutdown_timeout_s": 600, "graceful_shutdown_wait_loop_s": 0.5}
 
@@ -89,7 +90,8 @@ class _OtherApplication:
 
 
 def _routes(cls: type, access: Access, replicas: int) -> Any:
-    pinned = {"label_selector": {"ray.io/node-id": access.node}} if access.node else {}
+    # Other nodes come and go.
+    pinned = {"label_selector": {"ray.io/node-id": access.node}} if access.node else {"resources": {_HEAD: 0.001}}
     return serve.deployment(
         serve.ingress()(cls),
         num_replicas=replicas,

@@ -25,12 +25,12 @@ def health(request: Request) -> dict[str, str]:
     return {"status": "ok"}
 
 
-@router.get("/metrics", dependencies=[READER], response_class=PlainTextResponse)
-async def metrics(request: Request) -> bytes:
+@router.get("/metrics", dependencies=[READER], responses={200: {"content": {"text/plain": {}}}})
+async def metrics(request: Request) -> PlainTextResponse:
     """For Prometheus."""
     ledger = request.app.state.ledger
     accounts = await run_in_threadpool(ledger.accounts) if ledger else []
-    return generate_latest(_Spending(accounts)) + await request.app.state.models.metrics()
+    return PlainTextResponse(generate_latest(_Spending(accounts)) + await request.app.state.models.metrics())
 
 
 @router.get("/openapi.json", include_in_schema=False)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from privray.models.loading import inner_matrices
 from privray.models.source import ModelSource
 from privray.models.vllm import start_vllm
 from privray.serving.catalogue import EngineSpec
@@ -20,6 +21,8 @@ class VllmEngine:
         if spec.max_lora_rank:
             rank = next((rank for rank in _LORA_RANKS if rank >= spec.max_lora_rank), spec.max_lora_rank)
             options |= {"enable_lora": True, "max_loras": _LORAS_AT_ONCE, "max_lora_rank": rank}
+            # With room for an adapter on its output layer, vLLM fails at the first prompt that it must score.
+            options["lora_target_modules"] = sorted(inner_matrices(source))
         self._llm = start_vllm(source, spec.context, max(1, int(spec.gpus)), **options)
         self._sequences: dict[str, Sequence] = {}
         self._adapters: dict[str, Any] = {}

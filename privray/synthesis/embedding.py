@@ -5,15 +5,15 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from privray.data.pair_files import PAIRS, part_files, read_part, write_pairs
+from privray.data.pair_files import PAIRS, metadata, part_files, read_part, write_pairs
 from privray.data.selection import PrivatePairs
 from privray.mechanisms.givers import row_type
 from privray.models.encoder import Encoder
 from privray.models.rewards import Features
 from privray.models.source import ModelSource
+from privray.runtime.arrays import save_array
 from privray.runtime.shards import map_shards
 
 # Two texts with the same tokens differ by rounding alone, which depends on the other texts in their
@@ -41,7 +41,7 @@ class _Embedder:
         topics = self._encoder.prompts(prompts) if self.with_prompts else np.empty((len(prompts), 0))
         rows = np.empty(len(prompts), row_type(differences.shape[1], topics.shape[1]))
         rows["difference"], rows["prompt"] = differences, topics
-        np.save(target := part.with_suffix(f".{group}.npy"), rows)
+        save_array(target := part.with_suffix(f".{group}.npy"), rows)
         return target
 
 
@@ -50,7 +50,7 @@ def embed_pairs(
 ) -> tuple[list[Path], NDArray[np.int64]]:
     """Files of a `row_type`, whose differences are first less second, and each row's position in the snapshot."""
     positions = write_pairs(pairs, np.zeros(len(pairs.kept), np.bool_), folder / PAIRS, None)
-    jobs = [(part, n) for part in part_files(folder / PAIRS) for n in range(pq.read_metadata(part).num_row_groups)]
+    jobs = [(part, n) for part in part_files(folder / PAIRS) for n in range(metadata(part).num_row_groups)]
     # One row group is done here before an actor could start. But a GPU goes only to actors, which give it back.
     embedder, actor = _Embedder(encoder, features, with_prompts, on_gpus), {"num_cpus": 1, "num_gpus": int(on_gpus)}
     return map_shards(embedder, jobs, on_ray=on_gpus or len(jobs) > 1, actor=actor), positions

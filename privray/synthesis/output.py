@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from privray.data.pair_files import write_parquet
 from privray.data.pairs import Conversation
 from privray.data.snapshot import MESSAGES
 from privray.runtime.errors import InputError
-from privray.runtime.storage import write_atomically
+from privray.runtime.locations import make_folder
+from privray.runtime.storage import files_under, write_atomically
 from privray.synthesis.pairing import SMALL_GAP, Pair
 from privray.synthesis.pools import Work
 
@@ -44,7 +45,7 @@ class ShardStore:
         """`inputs` has a digest of each thing that must not change before the job is finished."""
         # Enough shards to keep a pool busy, each large enough to fill a batch.
         plan = {"format_version": FORMAT_VERSION, "shard_size": min(64, max(8, prompts // 16)), "inputs": inputs}
-        (out / SHARDS).mkdir()
+        make_folder(out / SHARDS)
         (out / SHARDS / "plan.json").write_text(json.dumps(plan))
 
     def changed(self, inputs: dict[str, str]) -> list[str]:
@@ -53,7 +54,8 @@ class ShardStore:
     def remaining(self, prompts: Sequence[Conversation], seed: int) -> list[Work]:
         size = self._plan["shard_size"]
         shards = enumerate(prompts[start : start + size] for start in range(0, len(prompts), size))
-        return [Work(n, shard, _seed(seed, n)) for n, shard in shards if not self._path(n).exists()]
+        done = set(files_under(self.folder))
+        return [Work(n, shard, _seed(seed, n)) for n, shard in shards if self._path(n).name not in done]
 
     def add(self, work: Work) -> None:
         assert work.generated
@@ -70,7 +72,11 @@ class ShardStore:
             yield from (outcome if isinstance(outcome, str) else Pair(**outcome) for outcome in shard["outcomes"])
 
     def _shards(self) -> Iterator[dict[str, Any]]:
-        return (json.loads(path.read_bytes()) for path in sorted(self.folder.glob("shard-*.json")))
+        return (
+            json.loads((self.folder / name).read_bytes())
+            for name in files_under(self.folder)
+            if name.startswith("shard-")
+        )
 
     def _path(self, number: int) -> Path:
         return self.folder / f"shard-{number:08d}.json"
@@ -119,4 +125,4 @@ def write_synthetic_pairs(store: ShardStore, summary: Summary, folder: Path) -> 
         prompts = [[tuple(turn) for turn in pair.prompt] for pair in part]
         chosen, rejected = ([[("assistant", getattr(pair, side))] for pair in part] for side in ("chosen", "rejected"))
         table = pa.table([prompts, chosen, rejected, chosen], schema=_SCHEMA)
-        pq.write_table(table, folder / f"part-{number:05d}.parquet", compression="zstd", row_group_size=4096)
+        write_parquet(table, folder / f"part-{number:05d}.parquet")

@@ -1,9 +1,8 @@
-"""Sharded checkpoints of the trainable weights and the optimizer. One counts once its folder has its name.
+"""Sharded checkpoints of the trainable weights and the optimizer. One counts once it has its name and its index.
 
 This is a stored format: `checkpoints/STAGE-STEP/`, as torch.distributed.checkpoint writes it.
 """
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from privray.runtime.errors import PrivRayError
+from privray.runtime.locations import is_remote, remove_folder
 from privray.runtime.storage import partial_path, publish
 from privray.training.sharding import ShardedModel
 
@@ -28,17 +28,25 @@ def _state(model: ShardedModel, optimizer: torch.optim.Optimizer) -> dict[str, A
 
 def save(folder: Path, stage: str, step: int, model: ShardedModel, optimizer: torch.optim.Optimizer) -> None:
     target = folder / f"{stage}-{step}"
-    dcp.save(_state(model, optimizer), checkpoint_id=partial_path(target))
+    # A store has no rename, but torch writes the index last.
+    written = target if is_remote(target) else partial_path(target)
+    dcp.save(_state(model, optimizer), checkpoint_id=str(written))
     if model.rank == 0:
-        publish(partial_path(target), target)
+        if written != target:
+            publish(written, target)
         for older in set(folder.iterdir()) - {target}:
-            shutil.rmtree(older, ignore_errors=True)
+            remove_folder(older)
     dist.barrier()
+
+
+def latest(folder: Path, stage: str) -> int:
+    found = (path for path in folder.iterdir() if path.name.startswith(f"{stage}-")) if folder.is_dir() else ()
+    return max((int(path.name.rpartition("-")[2]) for path in found if (path / ".metadata").exists()), default=0)
 
 
 def restore(folder: Path, stage: str, model: ShardedModel, optimizer: torch.optim.Optimizer) -> int:
     """Load the stage's latest checkpoint, from any number of workers. Gives its step, or 0 if there is none."""
-    step = max((int(path.name.rpartition("-")[2]) for path in folder.glob(f"{stage}-*")), default=0)
+    step = latest(folder, stage)
     if step:
         # The loader fills tensors in place, and AdamW makes its own only at its first step.
         for weight in model.trainable.values():
@@ -48,7 +56,7 @@ def restore(folder: Path, stage: str, model: ShardedModel, optimizer: torch.opti
                 "exp_avg_sq": torch.zeros_like(weight),
             }
         state = _state(model, optimizer)
-        dcp.load(state, checkpoint_id=folder / f"{stage}-{step}")
+        dcp.load(state, checkpoint_id=str(folder / f"{stage}-{step}"))
         if state["format_version"] > FORMAT_VERSION:
             raise PrivRayError(f"the checkpoint in {folder} is from a newer PrivRay; upgrade to resume it")
     return step

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from privray.runtime.locations import written_here
 from privray.runtime.storage import staged
 from privray.training.sharding import ShardedModel, whole
 
@@ -24,7 +25,7 @@ def export(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
         for _ in gathered:
             pass
     else:
-        with staged(folder) as stage, tempfile.TemporaryDirectory(dir=stage) as spill:
+        with staged(folder) as target, written_here(target) as stage, tempfile.TemporaryDirectory(dir=stage) as spill:
             state = {
                 name: _on_disk(tensor, Path(spill, name)) if model.workers > 1 else tensor for name, tensor in gathered
             }

@@ -1,14 +1,18 @@
 """Run the loop on Ray Train workers: NCCL on GPUs, gloo on CPUs."""
 
 import logging
+import re
 import signal
-from dataclasses import dataclass
+import tempfile
+from collections import Counter
 from pathlib import Path
 
-from privray.runtime.cluster import connect
-from privray.runtime.errors import InputError, PrivRayError, first_line
+from privray.runtime.console import warn
+from privray.runtime.errors import PrivRayError, first_line
+from privray.runtime.locations import is_remote
 from privray.training.plan import TrainingPlan
 from privray.training.progress import showing
+from privray.training.workers import Workers
 
 # By default glibc gives each large tensor back to the kernel, and faults it in again at the next layer.
 # Keeping the memory, in huge pages, avoids that; with the small-block caches off, it does not fragment.
@@ -23,51 +27,46 @@ _MALLOC = {
 CPU_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 
 
-@dataclass(frozen=True)
-class Workers:
-    count: int
-    cpus_each: float
-    gpu_memory: int | None = None
-    has_bf16: bool = False
-
-    @property
-    def use_gpu(self) -> bool:
-        return self.gpu_memory is not None
+_RESTARTS_IN_A_ROW = 3
+# What gloo and NCCL say on the workers that are left.
+_PEER_LOST = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe|connectFullMesh|Read error")
 
 
-def find_workers(requested: int | None) -> Workers:
-    """By default one worker for each GPU, or else a single one. Together they get every core."""
-    connect()
-    import ray
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    count = requested or gpus or 1
-    if gpus:
-        if count > gpus:
-            raise InputError(f"--workers {count} needs as many GPUs, but Ray has {gpus}")
-        cpus = min(node.get("CPU", 0) // node["GPU"] for node in nodes if node.get("GPU"))
-        memory, has_bf16 = ray.get(ray.remote(num_gpus=1)(_describe_gpu).remote())
-        if memory is None:
-            raise InputError("Ray sees a GPU, but this torch has no CUDA; reinstall it, or set CUDA_VISIBLE_DEVICES=")
-        return Workers(count, cpus, memory, has_bf16)
-    cores = [node.get("CPU", 0) for node in nodes]
-    shares: list[float] = [*range(int(max(cores)), 0, -1), *(0.5**halvings for halvings in range(1, 8))]
-    fitting = [share for share in shares if sum(have // share for have in cores) >= count]
-    if not fitting:
-        raise InputError(f"--workers {count} is too many for Ray's {sum(cores):g} CPUs")
-    return Workers(count, fitting[0])
-
-
-def _describe_gpu() -> tuple[int | None, bool]:
-    import torch
-
-    if not torch.cuda.is_available():
-        return None, False
-    return torch.cuda.get_device_properties(0).total_memory, torch.cuda.is_bf16_supported(False)
+class _LostError(Exception):
+    pass
 
 
 def launch(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
+    """After a worker or a node is lost, the run goes on from its checkpoint, on as many workers as can be had.
+
+    Any other failure would only happen again, and under DP-SGD would spend a step each time.
+    """
+    setbacks: Counter[tuple[int, ...]] = Counter()
+    while plan.stages_left():
+        try:
+            # Ray keeps only its own notes here.
+            with tempfile.TemporaryDirectory(dir=None if is_remote(scratch) else scratch) as notes:
+                _attempt(plan, workers, notes)
+        except _LostError as error:
+            from privray.training.checkpoints import latest
+
+            reached = (len(plan.stages_left()), *(latest(plan.checkpoints, stage.name) for stage in plan.stages))
+            setbacks[reached] += 1
+            workers = workers.after_a_loss()
+            if not workers.count or setbacks[reached] > _RESTARTS_IN_A_ROW:
+                cause = "workers keep dying, perhaps for lack of memory" if workers.count else "no worker is left"
+                raise PrivRayError(f"training stopped: {cause}. At no new cost, add --resume to go on") from error
+            warn(f"a worker was lost. Training goes on from its last checkpoint, on {workers.count} worker(s).")
+
+
+def _is_a_loss(error: BaseException) -> bool:
+    from ray.exceptions import RayError
+
+    is_from_ray = isinstance(error, RayError) or type(error).__module__.startswith("ray.train")
+    return is_from_ray or (not isinstance(error, PrivRayError) and bool(_PEER_LOST.search(str(error))))
+
+
+def _attempt(plan: TrainingPlan, workers: Workers, notes: str) -> None:
     from ray.train import RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -90,14 +89,17 @@ def launch(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
             num_workers=workers.count, use_gpu=workers.use_gpu, resources_per_worker=resources
         ),
         torch_config=TorchConfig(backend="nccl" if workers.use_gpu else "gloo"),
-        run_config=RunConfig(name="train", storage_path=str(scratch), worker_runtime_env=environment),
+        run_config=RunConfig(name="train", storage_path=notes, worker_runtime_env=environment),
     )
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         with showing(plan.progress_file):
             trainer.fit()
     except TrainingFailedError as error:
-        cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
+        causes = list(getattr(error, "worker_failures", {}).values()) or [getattr(error, "controller_failure", error)]
+        cause = next((cause for cause in causes if not _is_a_loss(cause)), None)
+        if cause is None:
+            raise _LostError from error
         other_settings = f", or train on {plan.out} with other settings" if plan.flip_probability else ""
         raise PrivRayError(
             f"training stopped: {first_line(cause)}. At no new cost, add --resume to go on{other_settings}"

@@ -1,6 +1,7 @@
 """The training loop. It needs an initialised process group, and knows nothing of Ray."""
 
 import gc
+import json
 import math
 import time
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from privray.models.scorer import Scorer
 from privray.models.token_store import TokenStore
 from privray.models.tokenizing import load_tokenizer
 from privray.privacy.estimates import agreement
+from privray.runtime.locations import Journal
 from privray.training import checkpoints, metrics, objectives
 from privray.training.export import export
 from privray.training.leases import steps_to_take
@@ -36,7 +38,7 @@ LEASED_CHECKPOINT_SHARE = 0.05
 
 def train(plan: TrainingPlan, device: torch.device) -> None:
     """Run each stage that has no output yet, from its latest checkpoint."""
-    for stage in [stage for stage in plan.stages if not stage.output.exists()]:
+    for stage in plan.stages_left():
         _StageRun(plan, stage, device).run()
         # A model's hooks form cycles, which would keep it in memory beside the next stage's.
         gc.collect()
@@ -52,6 +54,8 @@ class _StageRun:
     def __init__(self, plan: TrainingPlan, stage: Stage, device: torch.device) -> None:
         self.plan, self.stage, self.device = plan, stage, device
         self.progress = Progress(plan.progress_file if dist.get_rank() == 0 else None)
+        self.public_metrics = Journal(plan.metrics_file)
+        self.owner_metrics = Journal(plan.metering.owner_metrics) if plan.metering else None
         self.train_set, self.validation_set = TokenStore(plan.train_tokens), TokenStore(plan.validation_tokens)
         self.model = self._load()
         self.optimizer = torch.optim.AdamW(self.model.trainable.values(), weight_decay=0.0, fused=True)
@@ -103,19 +107,26 @@ class _StageRun:
             self._publish(step, row)
             if step < stage.steps and self._checkpoint_is_due(step, save_at):
                 started = time.monotonic()
+                self._flush()
                 checkpoints.save(plan.checkpoints, stage.name, step, self.model, self.optimizer)
                 pause = (time.monotonic() - started) / LEASED_CHECKPOINT_SHARE if stage.mechanism else math.inf
                 save_at = time.monotonic() + min(pause, CHECKPOINT_SECONDS)
+        self._flush()
         export(self.model, load_tokenizer(stage.start), stage.output)
+
+    def _flush(self) -> None:
+        """Weights that are kept must find their steps' metrics there."""
+        for journal in filter(None, (self.public_metrics, self.owner_metrics)):
+            journal.flush()
 
     def _publish(self, step: int, row: dict[str, Any]) -> None:
         if self.model.rank != 0:
             return
         if self.method.publishable is not None:
-            assert self.plan.metering
-            metrics.append(self.plan.metering.owner_metrics, row)
+            assert self.owner_metrics
+            self.owner_metrics.add(json.dumps(row))
             row = {name: value for name, value in row.items() if name in {"step", "stage", *self.method.publishable}}
-        metrics.append(self.plan.metrics_file, row)
+        self.public_metrics.add(json.dumps(row))
         self.progress.report(
             self.stage.name, step, self.stage.steps, f"loss {row['loss']:.3f}" if "loss" in row else ""
         )

@@ -15,6 +15,7 @@ from privray.mechanisms.dp_sgd import DpSgdPlan, PoissonBatches
 from privray.models.packing import TokenPair
 from privray.privacy.coins import Coins
 from privray.privacy.noise import Noise
+from privray.runtime.arrays import load_array
 from privray.runtime.errors import PrivRayError
 from privray.training import objectives
 from privray.training.clipping import Clipper, Losses
@@ -92,7 +93,7 @@ class DpSgd(Method):
         assert plan.metering and isinstance(stage.mechanism, DpSgdPlan)
         self.mechanism, metering = stage.mechanism, plan.metering
         self.clipper = Clipper(model, self.mechanism.clip_norm, only_opacus=metering.only_opacus)
-        owners = np.load(metering.annotators) if self.mechanism.by_annotator else np.arange(rows)
+        owners = load_array(metering.annotators) if self.mechanism.by_annotator else np.arange(rows)
         assert len(owners) == rows
         # Every worker must draw the same batches, so all take the first one's key.
         key = torch.tensor(list((metering.test_coins or Coins()).key + stage.name.encode()), device=model.device)

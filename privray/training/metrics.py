@@ -20,11 +20,6 @@ def rewind(path: Path, step: int) -> None:
     write_atomically(path, "".join(json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step))
 
 
-def append(path: Path, row: dict[str, Any]) -> None:
-    with path.open("a") as file:
-        file.write(json.dumps(row) + "\n")
-
-
 def peak_memory(on_gpu: bool) -> int:
     """The most that this worker has held, in bytes: on its GPU, or else in RAM."""
     if on_gpu:

@@ -8,6 +8,7 @@ from privray.mechanisms.coefficients import CoefficientPlan
 from privray.mechanisms.dp_sgd import DpSgdPlan
 from privray.models.source import ModelSource
 from privray.privacy.coins import Coins
+from privray.runtime.storage import is_occupied
 
 Objective = Literal["sft-both", "sft-chosen", "dpo", "unbiased", "likelihood"]
 StepMechanism = DpSgdPlan | CoefficientPlan
@@ -65,6 +66,9 @@ class TrainingPlan:
     activation_checkpointing: bool
     checkpoint_every: int | None
     metering: Metering | None = None
+
+    def stages_left(self) -> list[Stage]:
+        return [stage for stage in self.stages if not is_occupied(stage.output)]
 
     @property
     def metrics_file(self) -> Path:

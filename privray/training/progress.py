@@ -4,22 +4,25 @@ import json
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tqdm import tqdm
+
+from privray.runtime.locations import Journal, is_remote
 
 
 class Progress:
     """The worker's end. With no path it reports nothing."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path
+        self._journal = Journal(path) if path else None
 
     def report(self, phase: str, done: int, total: int, note: str = "") -> None:
-        if self._path and total:
-            with self._path.open("a") as file:
-                file.write(json.dumps([phase, done, total, note]) + "\n")
+        if self._journal and total:
+            self._journal.add(json.dumps([phase, done, total, note]))
+            if done == total:
+                self._journal.flush()
 
 
 @contextmanager
@@ -39,8 +42,9 @@ def showing(path: Path) -> Iterator[None]:
 def _follow(path: Path, finished: threading.Event) -> None:
     bar, position, last_look = None, 0, False
     while not last_look:
-        last_look = finished.wait(0.2)
-        with path.open("rb") as file:
+        last_look, whole_lines = finished.wait(3 if is_remote(path) else 0.2), b""
+        # An object may be replaced while it is read. The next look catches up.
+        with suppress(OSError), path.open("rb") as file:
             file.seek(position)
             whole_lines = file.read().rpartition(b"\n")[0]
         position += len(whole_lines) + bool(whole_lines)

@@ -1,6 +1,5 @@
 """`privray align`: pay, or take a release that was paid for, then train and seal the run."""
 
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,10 @@ from privray.privacy.guarantee import Guarantee, Unit
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import claim, scratch
+from privray.runtime.locations import remove_folder
 from privray.runtime.storage import is_occupied, output_path, require_free
-from privray.training.launch import find_workers, launch
+from privray.training.launch import launch
+from privray.training.workers import Workers, find_workers
 from privray.workflows import metered, release
 from privray.workflows.charging import Payer
 from privray.workflows.inputs import PrivateData, Release, holds_pairs, open_input
@@ -25,7 +26,6 @@ from privray.workflows.sealing import run_summary, seal_run
 from privray.workflows.unprotected import publish_unprotected, stage_true_votes
 
 if TYPE_CHECKING:
-    from privray.training.launch import Workers
     from privray.workflows.training_plan import CheckedModel
 
 # The other methods train on true votes, which never enter `out`.
@@ -142,9 +142,9 @@ def _train(
         mechanism=mechanism,
         metering=metering,
     )
-    if not all(stage.output.exists() for stage in plan.stages):
+    if plan.stages_left():
         launch(plan, workers, temporary)
-    shutil.rmtree(plan.checkpoints, ignore_errors=True)
+    remove_folder(plan.checkpoints)
     seal_run(out, options, model.source, plan)
     _forget_training(state)
     if metering:

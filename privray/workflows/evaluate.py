@@ -15,6 +15,7 @@ from privray.privacy.receipt import read_receipt
 from privray.runtime.console import warn
 from privray.runtime.errors import InputError
 from privray.runtime.home import owner_folder, scratch
+from privray.runtime.locations import locate
 from privray.runtime.storage import write_atomically
 from privray.workflows.inputs import PrivateData, find_release
 from privray.workflows.options import EvaluateOptions
@@ -26,7 +27,7 @@ def evaluate(run: Any, **options: Any) -> dict[str, Any]:
     Figures from true votes are not charged and not private: they go to the owner's folder only.
     """
     parsed = EvaluateOptions.parse(run=run, **options)
-    folder = Path(parsed.run).expanduser().resolve()
+    folder = locate(parsed.run)
     receipt = read_receipt(folder)
     if receipt.base_model is None or not (folder / "model").is_dir():
         raise InputError(f"{folder} is not a finished run: give the --out of `privray align`")

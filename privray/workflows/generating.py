@@ -1,7 +1,6 @@
 """The public half of `privray synth`: from released rewards and public prompts to sealed pairs."""
 
 import json
-import shutil
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from privray.reports.pages import write_synthesis_pages
 from privray.runtime.capacity import find_capacity
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError, PrivRayError
+from privray.runtime.locations import remove_folder
 from privray.runtime.storage import files_under, staged
 from privray.synthesis.generators import Generator, Sampling, choose_engine
 from privray.synthesis.output import SHARDS, ShardStore, filter_pairs, write_synthetic_pairs
@@ -106,7 +106,7 @@ class Generation:
         if not summary.kept.any():
             reasons = "; ".join(f"{count} because {reason}" for reason, count in summary.dropped.items())
             raise PrivRayError(f"no prompt gave a pair: dropped {reasons}. {elsewhere}")
-        shutil.rmtree(out / PAIRS, ignore_errors=True)
+        remove_folder(out / PAIRS)
         with staged(out / PAIRS) as stage:
             write_synthetic_pairs(store, summary, stage)
         (out / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in metrics))

@@ -13,6 +13,8 @@ from privray.models.rewards import REWARDS
 from privray.models.source import ModelSource, find_model
 from privray.privacy.receipt import Receipt, has_receipt, read_receipt, require_unedited
 from privray.runtime.errors import InputError
+from privray.runtime.locations import is_s3, locate
+from privray.runtime.storage import is_partial
 from privray.workflows.options import ReadingOptions, SpendingOptions, flag
 
 _PAIRS = f"{PAIRS}/"
@@ -107,7 +109,9 @@ def holds_pairs(folder: Path) -> bool:
 
 
 def find_release(locations: list[str], needed: str = _PAIRS) -> Release | None:
-    folders = [Path(absolute(location)) for location in locations if "://" not in location]
+    folders = [locate(location) for location in locations if "://" not in location or is_s3(location)]
+    if partial := next(filter(is_partial, folders), None):
+        raise InputError(f"{partial} was never finished; repeat the command that was writing it")
     if not any(map(has_receipt, folders)):
         return None
     if len(locations) > 1:
@@ -119,9 +123,9 @@ def open_input(options: SpendingOptions, needed: str = _PAIRS) -> PrivateData | 
     release = find_release(options.data, needed)
     if release is None:
         data = PrivateData.open(options.data, options)
-        for pairs in {Path(file.uri).parent for file in data.files}:
-            if pairs.name == PAIRS and has_receipt(pairs.parent):
-                raise InputError(f"{pairs} is released already; give {pairs.parent}, which costs nothing")
+        for folder, _, name in {file.uri.rpartition("/")[0].rpartition("/") for file in data.files}:
+            if name == PAIRS and find_release([folder or "/"]):
+                raise InputError(f"{folder}/{name} is released already; give {folder}, which costs nothing")
         return data
     if unusable := options.given(*ReadingOptions.model_fields):
         raise InputError(f"{flag(unusable[0])} is for private data, but {release.folder} is a release")

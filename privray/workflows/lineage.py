@@ -17,9 +17,9 @@ def inherited_receipts(base: ModelSource) -> list[Receipt]:
             if serious := [problem for problem in problems if not problem.startswith("README.md")]:
                 raise InputError(f"model {source.name} does not match its receipt: {serious[0]}")
             require_unedited(folder)
-        elif folder.name in ("model", "reference") and has_receipt(folder.parent):
+        elif source.place.name in ("model", "reference") and has_receipt(source.place.parent):
             # An unfinished run has not sealed its models yet, but they were paid for all the same.
-            receipts.append(read_receipt(folder.parent))
+            receipts.append(read_receipt(source.place.parent))
     return [receipt.as_parent() for receipt in receipts]
 
 

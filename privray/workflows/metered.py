@@ -3,8 +3,6 @@
 import hashlib
 from pathlib import Path
 
-import numpy as np
-
 from privray.data.pair_files import PAIRS, write_pairs
 from privray.data.selection import PrivatePairs
 from privray.ledger.opening import open_ledger
@@ -15,6 +13,7 @@ from privray.mechanisms.votes import break_ties
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee
 from privray.privacy.receipt import Cost, Receipt, read_receipt
+from privray.runtime.arrays import save_array
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import owner_folder
@@ -96,7 +95,7 @@ def prepare(
     # Secret coins: under known ones, a record that shifts the others' positions would change their ties.
     index = pairs.snapshot.index
     positions = write_pairs(pairs, break_ties(index["vote"], coins or Coins()), temporary / PAIRS, None)
-    np.save(temporary / _ANNOTATORS, index["annotator"][positions])
+    save_array(temporary / _ANNOTATORS, index["annotator"][positions])
     return plan, Metering(
         ledger=ledger.location,
         charge_id=receipt.charge_id,

@@ -26,6 +26,7 @@ def _as_flag_text(value: Any) -> Any:
 
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list), Field(min_length=1)]
+Words = Annotated[list[str], BeforeValidator(_as_list)]
 Mapping = Annotated[str, BeforeValidator(_as_flag_text)]
 Column = Annotated[str | None, BeforeValidator(lambda name: name or None)]
 Count = Annotated[int, Field(gt=0)]
@@ -111,13 +112,14 @@ class InspectOptions(ReadingOptions):
 
 class SpendingOptions(ReadingOptions, LedgerOptions):
     data: Locations = Field(description="private data (files, folders, globs or URIs), or a release")
-    out: Location = Field(description="a new or empty folder")
+    out: Location = Field(description="a new or empty folder, or an s3:// URI")
     epsilon: Epsilon | None = Field(None, description="the privacy budget ε")
     account: str | None = Field(None, description="the ledger account to charge (default: one for this data)")
 
 
 class ReleaseOptions(SpendingOptions):
     epsilon: Epsilon = Field(description="the privacy budget ε")
+    resume: bool = Field(False, description="succeed if --out is finished; an unfinished one goes on anyway")
 
 
 class ScheduleOptions(Options):
@@ -252,9 +254,25 @@ class VerifyOptions(LedgerOptions):
     public_key: Location | None = Field(None, description="require this ledger's signature: its key, or a file of it")
 
 
+class JobsOptions(Options):
+    address: Location | None = Field(None, description="Ray's Jobs API (default: RAY_ADDRESS, or port 8265 here)")
+
+
+class JobOptions(JobsOptions):
+    job: str = Field(pattern=r"^[\w-]+$", description="the id that `submit` printed")
+
+
+class LogOptions(JobOptions):
+    follow: bool = Field(False, description="go on until the job ends, and exit as it does")
+
+
 class SubmitOptions(Options):
     spec: Location = Field(description="a job spec, such as one in jobs/ or a run's config.yaml")
-    set: list[str] = Field([], description="override an option, as in epsilon=2")
+    set: Words = Field([], description="a variable, an option of every step that has it, or STEP.OPTION, as KEY=VALUE")
+    address: Location | None = Field(None, description="run it there: Ray's Jobs API, as in http://127.0.0.1:8265")
+    detach: bool = Field(False, description="return once the cluster has passed its checks")
+    check: bool = Field(False, description="check that it can run, and do not run it")
+    pass_env: Words = Field([], description="send this variable along; whoever can list the jobs can read it")
 
 
 class AccountOptions(LedgerOptions):
@@ -299,8 +317,8 @@ class ServeOptions(LedgerOptions):
     )
     port: Annotated[int, Field(ge=1, le=65535)] = Field(8000, description="the one port of all the routes")
     host: Location = Field("127.0.0.1", description="the address to listen on")
-    address: Location | None = Field(None, description="deploy to this running Ray cluster, and return")
-    remove: Annotated[list[str], BeforeValidator(_as_list)] = Field([], description="stop serving this model there")
+    address: Location | None = Field(None, description="deploy to this cluster, and return: its Jobs API, or HOST:6379")
+    remove: Words = Field([], description="stop serving this model there")
     no_budget: bool = Field(False, description="serve the models alone")
     budget_replicas: Annotated[Count, Field(le=64)] = Field(1, description="replicas of the budget service")
     allow_non_private: bool = Field(False, description="serve models that are not private, or have no receipt")

@@ -1,6 +1,5 @@
 """`privray release`: randomize private votes, or derive a smaller ε from a release."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,17 @@ from privray.ledger.opening import open_ledger
 from privray.mechanisms.votes import MECHANISM, VotePlan, derive_votes, release_votes
 from privray.models.rewards import REWARDS
 from privray.privacy.coins import Coins
-from privray.privacy.receipt import Cost, Receipt, Sign
+from privray.privacy.receipt import Cost, Receipt, Sign, read_receipt
 from privray.reports.pages import write_release_pages
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError
 from privray.runtime.home import claim, owner_folder, scratch
-from privray.runtime.storage import output_path, require_free, staged
+from privray.runtime.locations import copy_file
+from privray.runtime.storage import copy_folder, is_occupied, output_path, require_free, staged
 from privray.workflows.charging import Payer
 from privray.workflows.inputs import PrivateData, Release, open_input
 from privray.workflows.options import AlignOptions, ReleaseOptions, SpendingOptions
+from privray.workflows.resuming import require_same_release
 from privray.workflows.signing import signer_after
 from privray.workflows.specs import record_source, write_spec
 
@@ -32,6 +33,10 @@ def run(options: ReleaseOptions, coins: Coins | None = None) -> dict[str, Any]:
     """`coins` is for tests. Left out, the key comes from the operating system."""
     out = output_path(options.out)
     with claim(out) as state, scratch() as temporary:
+        if options.resume and is_occupied(out):
+            require_same_release(options, out)
+            say(f"The release in {out} is finished already.")
+            return summary(out, read_receipt(out))
         require_free(out)
         source = open_input(options)
         if isinstance(source, Release):
@@ -100,9 +105,9 @@ def publish_again(source: Release, options: SpendingOptions, out: Path, coins: C
     receipt = source.receipt.as_parent()
     with staged(out) as stage:
         if options.epsilon in (None, receipt.epsilon):
-            shutil.copytree(source.pairs, stage / PAIRS, copy_function=shutil.copyfile)
+            copy_folder(source.pairs, stage / PAIRS)
             if source.is_synthetic:
-                shutil.copyfile(Release.open(source.folder, REWARDS).folder / REWARDS, stage / REWARDS)
+                copy_file(Release.open(source.folder, REWARDS).folder / REWARDS, stage / REWARDS)
         else:
             plan = derive_votes(source.pairs, source.plan, vote_plan(options).epsilon, coins or Coins(), stage / PAIRS)
             receipt = Receipt(

@@ -7,14 +7,15 @@ from typing import TypeVar
 from privray.data.sources import absolute
 from privray.privacy.receipt import has_receipt, read_receipt
 from privray.runtime.errors import InputError
-from privray.workflows.options import AlignOptions, SynthOptions, flag
+from privray.runtime.locations import is_s3, locate
+from privray.workflows.options import AlignOptions, ReleaseOptions, SynthOptions, flag
 from privray.workflows.specs import CONFIG, private_paths, read_spec
 
 # These change how fast a job goes, not what it computes, so a resumed one may change them.
 _FREE_FOR_ALIGN = ("workers", "row_tokens", "activation_checkpointing", "checkpoint_every", "ledger", "resume")
 _FREE_FOR_SYNTH = ("min_actors", "max_actors", "tensor_parallel", "engine", "ledger", "resume")
 
-Job = TypeVar("Job", AlignOptions, SynthOptions)
+Job = TypeVar("Job", AlignOptions, ReleaseOptions, SynthOptions)
 
 
 def was_written_by(command: str, out: Path) -> bool:
@@ -49,8 +50,14 @@ def saved_synth_options(options: SynthOptions, out: Path) -> SynthOptions:
     return _merged(options, saved, out, (*_FREE_FOR_SYNTH, "prompts", "encoder"), agreeing)
 
 
+def require_same_release(options: ReleaseOptions, out: Path) -> None:
+    if not was_written_by("release", out):
+        raise InputError(f"--out {out} holds something other than a release; name a new or empty folder")
+    _merged(options, _read(options, out), out, ("ledger", "resume"), set())
+
+
 def _is_same_model(given: str, saved: str) -> bool:
-    local = Path(given).expanduser().resolve()
+    local = locate(given) if is_s3(given) else Path(given).expanduser().resolve()
     return saved in (given, str(local), str(local / "model"))
 
 

@@ -1,7 +1,6 @@
 """`privray.rewards`: a synthesis's rewards as a function for online RL."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from privray.data.conversations import messages, prompt_turns
@@ -11,6 +10,7 @@ from privray.models.rewards import REWARDS, Rewards
 from privray.models.source import find_model
 from privray.privacy.receipt import ModelName
 from privray.runtime.errors import InputError
+from privray.runtime.locations import locate
 from privray.workflows.fitting import rewards_receipt
 from privray.workflows.inputs import Release
 from privray.workflows.lineage import inherited_limits, inherited_receipts
@@ -46,7 +46,7 @@ class RewardFunction:
             "not_protected": self._receipt.not_protected + limits + inherited_limits(inherited, "base model"),
             "parents": [self._receipt, *inherited],
         }
-        self._receipt.model_copy(update=policy).seal(trained.folder)
+        self._receipt.model_copy(update=policy).seal(trained.place)
 
 
 def rewards(release: Any, *, encoder: Any = None, seed: int = 0) -> RewardFunction:
@@ -54,4 +54,4 @@ def rewards(release: Any, *, encoder: Any = None, seed: int = 0) -> RewardFuncti
 
     `encoder` says where the encoder's folder is now, if it has moved. `seed` fixes the cluster that a prompt draws.
     """
-    return RewardFunction(Release.open(Path(release).expanduser().resolve(), REWARDS), encoder and str(encoder), seed)
+    return RewardFunction(Release.open(locate(str(release)), REWARDS), encoder and str(encoder), seed)

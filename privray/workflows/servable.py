@@ -12,6 +12,7 @@ from privray.privacy.receipt import RECEIPT, Receipt, has_receipt, read_receipt
 from privray.runtime.capacity import Capacity, find_capacity
 from privray.runtime.console import warn
 from privray.runtime.errors import InputError
+from privray.runtime.locations import locate
 from privray.serving.catalogue import EngineSpec, Placed, ServedModel, Weights
 from privray.workflows.options import ServeOptions
 from privray.workflows.verify import verify
@@ -42,24 +43,24 @@ def _named(given: str) -> tuple[str, str]:
     name, is_named, location = given.partition("=")
     if is_named and name and location and "/" not in name and not Path(given).expanduser().exists():
         return name, location
-    folder = Path(given).expanduser().resolve()
+    folder = locate(given)
     if not folder.is_dir():
         return given, given
     return (folder.parent if folder.name == "model" else folder).name, given
 
 
 def _check(location: str, options: ServeOptions) -> Servable:
-    folder = Path(location).expanduser().resolve()
+    folder = locate(location)
     if has_receipt(folder) and read_receipt(folder).base_model is None:
         raise InputError(f"{location} holds no finished model; give the --out of `privray align`")
     source = find_model(location)
-    folder = folder if has_receipt(folder) else source.folder
+    folder = folder if has_receipt(folder) else source.place
     if not has_receipt(folder):
         if options.public_key or not options.allow_non_private:
             cure = "--public-key asks for one" if options.public_key else "add --allow-non-private to serve it"
             raise InputError(f"{location} has no receipt, so nothing says that it is private; {cure}")
         return Servable(source, None, None, "it has no receipt to name a reference")
-    if problems := verify(folder, ledger=options.ledger, public_key=options.public_key)["problems"]:
+    if problems := verify(str(folder), ledger=options.ledger, public_key=options.public_key)["problems"]:
         raise InputError(f"{location} fails `privray verify`, so it is not served: {problems[0]}")
     receipt = read_receipt(folder)
     if not receipt.is_private and not options.allow_non_private:
@@ -132,7 +133,7 @@ def place(
 def _spec(
     weights: ModelSource, on_it: list[ModelSource], options: ServeOptions, capacity: Capacity, on_cluster: bool
 ) -> EngineSpec:
-    from privray.models.loading import load_config, position_limit
+    from privray.models.loading import inner_matrices, load_config, position_limit
 
     engine = options.engine or ("vllm" if find_spec("vllm") else "transformers")
     gpus = options.gpus_per_replica or (1 if capacity.total("GPU") else 0)
@@ -143,6 +144,12 @@ def _spec(
     adapters = [json.loads((source.folder / ADAPTER_CONFIG).read_bytes()) for source in on_it if source.base]
     if any(adapter.get("peft_type") != "LORA" or adapter.get("use_dora") for adapter in adapters):
         raise InputError(f"an adapter on {weights.name} is not plain LoRA; merge it into its base first")
+    if adapters and engine == "vllm":
+        targets = {name.rpartition(".")[2] for adapter in adapters for name in adapter["target_modules"]}
+        if not targets <= inner_matrices(weights) or any(adapter.get("modules_to_save") for adapter in adapters):
+            raise InputError(
+                f"an adapter on {weights.name} changes more than its inner layers; use --engine transformers"
+            )
     return EngineSpec(
         weights=Weights(weights.name, weights.revision),
         engine=engine,

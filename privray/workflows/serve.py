@@ -2,15 +2,20 @@
 
 import os
 import socket
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from privray.ledger.opening import is_service, open_ledger
 from privray.ledger.store import ledger_location
 from privray.ledger.tokens import digest
 from privray.runtime.cluster import connect
 from privray.runtime.errors import InputError
+from privray.runtime.jobs import is_jobs_address
 from privray.workflows.options import ServeOptions
+from privray.workflows.sending import send
 from privray.workflows.servable import check_runs, place
+
+if TYPE_CHECKING:
+    from privray.serving.applications import Access
 
 # The URLs that this process has served at. Its own port is no obstacle to a second call.
 _started_here: list[str] = []
@@ -22,23 +27,53 @@ def serve(runs: Any = None, **options: Any) -> dict[str, Any]:
     Models that are being served already stay, unless one of `runs` has the same name, or `remove` names them.
     """
     parsed = ServeOptions.parse(runs=runs, **options)
+    address = parsed.address or os.environ.get("RAY_ADDRESS")
+    if is_jobs_address(address):
+        # Replicas outlive the job, and any code shipped with it, so they run the cluster's own PrivRay.
+        request = {"serve": parsed.model_dump(exclude={"address"}, exclude_unset=True)}
+        return send(address, "serve", request, [parsed.ledger], [], ship_code=False)
+    return _serve(parsed, address, may_make_token=True)
+
+
+def serve_from_a_job(options: dict[str, Any]) -> dict[str, Any]:
+    """The result goes through the cluster's log, so it cannot hold a first token."""
+    return _serve(ServeOptions.parse(**options), os.environ["RAY_ADDRESS"], may_make_token=False)
+
+
+def access_for(options: ServeOptions) -> "Access":
+    from privray.serving.applications import Access
+
+    root = os.environ.get("PRIVRAY_TOKEN", "").strip()
+    ledger = open_ledger(options.ledger)
+    connect(options.address)
+
+    import ray
+
+    # Behind a service, PRIVRAY_TOKEN is this process's own token, and the service says what it may do.
+    return Access(
+        ledger.location,
+        digest(root) if root and not is_service(ledger.location) else None,
+        None if "://" in ledger.location else ray.get_runtime_context().get_node_id(),
+    )
+
+
+def _serve(parsed: ServeOptions, address: str | None, *, may_make_token: bool) -> dict[str, Any]:
     root = os.environ.get("PRIVRAY_TOKEN", "").strip()
     if root and not (root.isascii() and root.isprintable()):
         raise InputError("PRIVRAY_TOKEN can hold only printable ASCII, as it travels in a header")
     is_remote = is_service(ledger_location(parsed.ledger))
     if is_remote and not parsed.no_budget:
         raise InputError("the budget service needs a database as its --ledger; add --no-budget to use another's tokens")
-    address = parsed.address or os.environ.get("RAY_ADDRESS")
     if not address and not _started_here:
         _require_free_port(parsed.host, parsed.port)
     checked = check_runs(parsed)
     ledger = open_ledger(parsed.ledger)
-    connect(address)
-
-    import ray
+    lacks_admin = not root and not is_remote and not any(t.role == "admin" and not t.revoked for t in ledger.tokens())
+    if lacks_admin and not may_make_token:
+        raise InputError("the ledger has no admin token yet; run `privray token create NAME --role admin` on it first")
+    access = access_for(parsed)
 
     from privray.serving import deploying
-    from privray.serving.applications import Access
     from privray.serving.catalogue import BUDGET_APP
 
     url = deploying.start(parsed.host, parsed.port)
@@ -48,18 +83,9 @@ def serve(runs: Any = None, **options: Any) -> dict[str, Any]:
         raise InputError(f"--remove: no model named {unknown.pop()!r} is being served")
     kept = [model for name, model in now.items() if name not in (*parsed.remove, *checked)]
     models = kept + place(checked, parsed, list(now.values()), on_cluster=bool(address))
-    is_file = "://" not in ledger.location
-    # Behind a service, PRIVRAY_TOKEN is this process's own token, and the service says what it may do.
-    access = Access(
-        ledger.location,
-        digest(root) if root and not is_remote else None,
-        ray.get_runtime_context().get_node_id() if is_file else None,
-    )
     deploying.deploy(access, models, None if parsed.no_budget else parsed.budget_replicas)
     # Made last, so that a failed start does not leave an admin token that nobody saw.
-    first_token = None
-    if not root and not is_remote and not any(t.role == "admin" and not t.revoked for t in ledger.tokens()):
-        first_token = ledger.create_token(f"admin-{len(ledger.tokens()) + 1}", "admin", [])[1]
+    first_token = ledger.create_token(f"admin-{len(ledger.tokens()) + 1}", "admin", [])[1] if lacks_admin else None
     return {
         "url": url,
         "models": [model.card() for model in models],

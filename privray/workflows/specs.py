@@ -1,4 +1,4 @@
-"""Job specs: a command and its options, in YAML. A stored format, as every output holds one."""
+"""Job specs, in YAML. A stored format, as every output holds one. Version 1 has one command; version 2 has steps."""
 
 import json
 from pathlib import Path
@@ -13,9 +13,9 @@ from privray.runtime.storage import write_atomically
 from privray.workflows.inputs import PrivateData
 from privray.workflows.options import Options
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG = "config.yaml"
-_OWNER = "owner:"
+OWNER = "owner:"
 
 
 def record_source(charge_id: str, data: PrivateData, pairs: PrivatePairs) -> str:
@@ -27,14 +27,14 @@ def record_source(charge_id: str, data: PrivateData, pairs: PrivatePairs) -> str
         "skipped_rows": pairs.snapshot.skipped_rows,
     }
     write_atomically(owner_folder("charges", charge_id) / "source.json", json.dumps(record, indent=2))
-    return _OWNER + charge_id
+    return OWNER + charge_id
 
 
 def private_paths(data: Any) -> Any:
     """The paths behind a reference into the owner's folder. Any other value comes back as it is."""
-    if not (isinstance(data, str) and data.startswith(_OWNER)):
+    if not (isinstance(data, str) and data.startswith(OWNER)):
         return data
-    record = home() / "owner" / "charges" / Path(data.removeprefix(_OWNER)).name / "source.json"
+    record = home() / "owner" / "charges" / Path(data.removeprefix(OWNER)).name / "source.json"
     if not record.exists():
         raise InputError(f"{data} is not in this owner's folder; give the data's path with --set data=PATH")
     return json.loads(record.read_text(encoding="utf-8"))["data"]
@@ -43,11 +43,21 @@ def private_paths(data: Any) -> Any:
 def write_spec(folder: Path, command: str, options: Options, data: str) -> None:
     # The ledger's URL may hold a password.
     values = options.model_dump(exclude={"ledger", "resume"}, exclude_none=True) | {"data": data}
-    spec = {"format_version": FORMAT_VERSION, "command": command, "options": values}
+    spec = {"format_version": 1, "command": command, "options": values}
     (folder / CONFIG).write_text(yaml.safe_dump(spec, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
 
 def read_spec(path: Path) -> tuple[str, dict[str, Any]]:
+    """An output's own."""
+    spec = load_spec(path)
+    return str(spec.get("command")), with_underscores(spec.get("options", {}))
+
+
+def with_underscores(values: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).replace("-", "_"): value for key, value in values.items()}
+
+
+def load_spec(path: Path) -> dict[str, Any]:
     try:
         spec = yaml.safe_load(path.read_bytes())
     except OSError as error:
@@ -56,10 +66,30 @@ def read_spec(path: Path) -> tuple[str, dict[str, Any]]:
         mark = getattr(error, "problem_mark", None)
         cause = f"line {mark.line + 1}" if mark else first_line(error)
         raise InputError(f"{path} is not valid YAML: {cause}") from None
-    if not isinstance(spec, dict) or "command" not in spec or not isinstance(spec.get("options"), dict):
-        raise InputError(f"{path} is not a job spec: it needs `command` and `options`")
-    if spec.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    if isinstance(spec, dict) and spec.get("format_version", 1) not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{path} has format version {spec['format_version']}; upgrade PrivRay to read it")
-    if unknown := set(spec) - {"format_version", "command", "options"}:
-        raise InputError(f"{path} has an unknown key {unknown.pop()!r}; a command's flags go under `options`")
-    return str(spec["command"]), {str(key).replace("-", "_"): value for key, value in spec["options"].items()}
+    if not isinstance(spec, dict) or "steps" not in spec:
+        _require_step(spec, f"{path} is not a job spec", {"format_version"})
+        return spec
+    _require_keys(spec, str(path), {"format_version", "variables", "gpus", "steps"})
+    for key, kind, what in (
+        ("steps", list, "a list"),
+        ("variables", dict, "names and values"),
+        ("gpus", int, "a number"),
+    ):
+        if (key == "steps" or spec.get(key) is not None) and not (isinstance(spec[key], kind) and spec["steps"]):
+            raise InputError(f"{path}: `{key}` should be {what}")
+    for number, step in enumerate(spec["steps"], start=1):
+        _require_step(step, f"{path}, step {number}", {"name"})
+    return spec
+
+
+def _require_step(step: Any, place: str, other_keys: set[str]) -> None:
+    if not isinstance(step, dict) or "command" not in step or not isinstance(step.get("options"), dict):
+        raise InputError(f"{place}: it needs `command` and `options`")
+    _require_keys(step, place, {"command", "options", *other_keys})
+
+
+def _require_keys(found: dict[str, Any], place: str, known: set[str]) -> None:
+    if unknown := set(found) - known:
+        raise InputError(f"{place}: it has an unknown key {unknown.pop()!r}; a command's flags go under `options`")

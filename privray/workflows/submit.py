@@ -1,26 +1,40 @@
-"""`privray submit`: run a job spec."""
+"""`privray submit`: run a job spec, in this process or on a cluster."""
 
+import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import privray
 from privray.runtime.errors import InputError
-from privray.workflows.options import SubmitOptions
-from privray.workflows.specs import private_paths, read_spec
-
-_COMMANDS = {"inspect": "data", "release": "data", "align": "data", "synth": "data", "evaluate": "run"}
+from privray.runtime.jobs import is_jobs_address
+from privray.workflows.options import SubmitOptions, flag
+from privray.workflows.steps import read_job
 
 
 def submit(spec: Any, **options: Any) -> dict[str, Any]:
-    """Run the spec's command in this process. `set` lists overrides such as "epsilon=2"."""
+    """Run the spec's steps. `set` lists overrides such as "epsilon=2". With `address` they run there, as a Ray job."""
     parsed = SubmitOptions.parse(spec=spec, **options)
-    command, values = read_spec(Path(parsed.spec).expanduser())
-    if command not in _COMMANDS:
-        raise InputError(f"{parsed.spec}: `command` should be one of {', '.join(_COMMANDS)}")
-    for override in parsed.set:
-        key, found, value = override.partition("=")
-        if not found:
-            raise InputError(f"--set takes KEY=VALUE, not {override!r}")
-        values[key.strip().replace("-", "_")] = value or None
-    values["data"] = private_paths(values.get("data"))
-    return {"command": command, **getattr(privray, command)(values.pop(_COMMANDS[command], None), **values)}
+    path = Path(parsed.spec).expanduser()
+    job = read_job(path, parsed.set)
+    if parsed.address or is_jobs_address(os.environ.get("RAY_ADDRESS")):
+        from privray.workflows.sending import send
+
+        if any(step.command == "inspect" for step in job.steps):
+            raise InputError(
+                "`inspect` shows private text, which a cluster's log must not hold; run it without --address"
+            )
+        request = {"job": asdict(job), "only_check": parsed.check}
+        ledgers = [step.values.get("ledger") for step in job.steps]
+        return send(parsed.address, path.name, request, ledgers, parsed.pass_env, detach=parsed.detach)
+    if unusable := parsed.given("detach", "pass_env"):
+        raise InputError(f"{flag(unusable[0])} needs --address")
+    if parsed.check or job.gpus:
+        from privray.workflows.preflight import check_job
+
+        checked = check_job(job, on_cluster=bool(os.environ.get("RAY_ADDRESS")))
+        if parsed.check:
+            return checked
+
+    from privray.workflows.running import run_job
+
+    return run_job(job)

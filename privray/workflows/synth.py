@@ -1,6 +1,5 @@
 """`privray synth`: check everything, publish the rewards, and only then generate, which is free."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from privray.privacy.receipt import Receipt, Sign, read_receipt
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError
 from privray.runtime.home import claim, scratch
+from privray.runtime.locations import copy_file, remove_folder
 from privray.runtime.storage import output_path, require_free, staged
 from privray.synthesis.output import SHARDS, ShardStore
 from privray.workflows import fitting
@@ -51,7 +51,7 @@ def run(options: SynthOptions, coins: Coins | None = None) -> dict[str, Any]:
         else:
             require_free(out)
             _begin(options, out, state, coins).run(out)
-        shutil.rmtree(out / SHARDS, ignore_errors=True)
+        remove_folder(out / SHARDS)
     receipt = read_receipt(out)
     return summary(out, receipt) | {"report": str(out / "report.html"), **receipt.parameters["synthesis"]}
 
@@ -79,7 +79,7 @@ def _begin(options: SynthOptions, out: Path, state: Path, coins: Coins | None) -
             raise InputError(f"{source.folder} was fitted with {flag(name)} {getattr(plan, name)}, which cannot change")
     generation = Generation.check(options, _prompts(options), source.encoder(options.encoder))
     with staged(out) as stage:
-        shutil.copyfile(source.folder / REWARDS, stage / REWARDS)
+        copy_file(source.folder / REWARDS, stage / REWARDS)
         receipt, sign = fitting.rewards_receipt(source.receipt), signer_after(source.folder, options.ledger, out)
         _describe(stage, generation, generation.options, receipt, str(source.folder), sign)
     say(f"Nothing is charged: these rewards were paid for at {source.receipt.guarantee}.")

@@ -18,9 +18,11 @@ from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import owner_folder
-from privray.training.launch import Workers
+from privray.runtime.locations import is_remote
+from privray.training.memory import is_tight
 from privray.training.plan import Metering, Objective, Stage, StepMechanism, TrainingPlan
 from privray.training.preparation import hold_out_from, tokenize
+from privray.training.workers import Workers
 from privray.workflows.options import METERED_METHODS, AlignOptions
 from privray.workflows.schedule import steps_per_stage, with_schedule
 
@@ -143,7 +145,7 @@ def make_plan(
     say(f"Training on {len(used):,} pairs for {steps:,} steps of {options.batch_size}; {total - cut:,} are held out.")
     if model.obstacle:
         say(f"Using the slower padded path, because {model.obstacle}.")
-    row_tokens = options.row_tokens or (8192 if workers.use_gpu else 1024)
+    row_tokens = options.row_tokens or workers.row_tokens
     recompute = options.activation_checkpointing
     return TrainingPlan(
         stages=_stages(options, model.source, steps, sft, out, state, mechanism),
@@ -159,7 +161,9 @@ def make_plan(
         packed=model.obstacle is None,
         precision=options.precision,
         row_tokens=row_tokens,
-        activation_checkpointing=_is_tight(model.config, row_tokens, workers) if recompute is None else recompute,
+        activation_checkpointing=is_tight(model.config, row_tokens, workers.gpu_memory)
+        if recompute is None
+        else recompute,
         checkpoint_every=options.checkpoint_every,
         metering=metering,
     )
@@ -177,20 +181,15 @@ def _stages(
     assert options.learning_rate
     objective: Objective = options.loss or "dpo"
     is_dp_sgd, rate = options.method == "dp-sgd", options.learning_rate
-    cache = None if is_dp_sgd else state / "reference.sqlite"
+    # SQLite needs a file system.
+    cache = None if is_dp_sgd or is_remote(state) else state / "reference.sqlite"
     if not options.sft:
         # Only released text is public, and only a starting model is met again in other runs.
-        cache = owner_folder("cache") / "reference-1.sqlite" if options.method in ("privdpo", "rr") else cache
+        cache = owner_folder("cache") / "reference-1.sqlite" if cache and options.method in ("privdpo", "rr") else cache
         return (Stage(objective, start, out / "model", steps, 0, rate, cache, mechanism),)
     # PrivSFT reads no vote, so under vote privacy it needs no noise.
     tuned = start.trained_into(out / "reference", lora=options.lora)
     return (
-        Stage(sft, start, tuned.folder, steps, 0, rate, None, mechanism if is_dp_sgd else None),
+        Stage(sft, start, tuned.place, steps, 0, rate, None, mechanism if is_dp_sgd else None),
         Stage(objective, tuned, out / "model", steps, steps, rate, cache, mechanism),
     )
-
-
-def _is_tight(config: Any, row_tokens: int, workers: Workers) -> bool:
-    """Whether a row's activations, about 48 bytes for each token, layer and unit of width, pass a fifth of a GPU."""
-    activations = 48 * row_tokens * config.num_hidden_layers * config.hidden_size
-    return workers.gpu_memory is not None and activations > workers.gpu_memory / 5

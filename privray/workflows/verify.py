@@ -13,6 +13,7 @@ from privray.privacy.guarantee import Guarantee, Unit
 from privray.privacy.receipt import Receipt, read_receipt, signing_key
 from privray.privacy.signatures import PUBLIC_KEY
 from privray.runtime.errors import InputError, PrivRayError
+from privray.runtime.locations import locate
 from privray.workflows.options import METERED_METHODS, VerifyOptions
 
 
@@ -22,7 +23,7 @@ def verify(folder: Any, **options: Any) -> dict[str, Any]:
     `signature_checked` says whether the receipt is as it was signed, by `public_key` or else by the ledger at hand.
     """
     parsed = VerifyOptions.parse(folder=folder, **options)
-    path = Path(parsed.folder).expanduser()
+    path = locate(parsed.folder)
     receipt, trusted = read_receipt(path), parsed.public_key and _public_key(parsed.public_key)
     problems = receipt.file_problems(path) if receipt.files else ["the receipt covers no files"]
     for entry in receipt.lineage():

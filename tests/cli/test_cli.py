@@ -5,9 +5,7 @@ import sys
 import pytest
 
 from privray.cli.main import main
-from privray.workflows import options
-from privray.workflows.specs import read_spec
-from tests.helpers import ROOT, SAMPLE, write_jsonl
+from tests.helpers import SAMPLE, write_jsonl
 
 
 @pytest.fixture
@@ -89,9 +87,3 @@ def test_users_text_cannot_steer_the_terminal(cli, tmp_path):
 def test_light_paths_import_nothing_heavy(code, heavy, tmp_path):
     check = f"{code}; import sys; assert not set({heavy.split()}) & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True, cwd=tmp_path)
-
-
-@pytest.mark.parametrize("spec", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
-def test_the_bundled_job_specs_are_valid(spec):
-    command, values = read_spec(spec)
-    assert getattr(options, f"{command.title()}Options").parse(**{"data": "votes.jsonl"} | values).out

@@ -23,7 +23,7 @@ def encode(prompt, a="Yes.", b="No.", tokenizer=CHAT, max_length=1024):
 
 def reloaded(tokenizer, folder):
     tokenizer.save_pretrained(folder)
-    return load_tokenizer(ModelSource("tiny", "0", folder))
+    return load_tokenizer(ModelSource(str(folder), "0", folder))
 
 
 def test_a_real_chat_model_gets_the_tokens_of_its_own_template():

@@ -1,0 +1,66 @@
+# The cluster for jobs. Its worker groups grow from nothing.
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: privray-jobs
+spec:
+  rayVersion: 2.61.0
+  authOptions: {mode: token, secretName: privray-ray-token}
+  enableInTreeAutoscaling: true
+  autoscalerOptions: {version: v2, idleTimeoutSeconds: 120}
+  headGroupSpec:
+    serviceType: ClusterIP
+    rayStartParams: {num-cpus: "0"}
+    template:
+      metadata: &labelled
+        labels: {app: privray-jobs}
+      spec:
+        containers:
+          # A job's driver runs here and checks each model, so this needs the CUDA image's vLLM, and disk for the weights.
+          - name: head
+            image: privray:cuda
+            envFrom: &secrets [{secretRef: {name: privray-jobs}}]
+            env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]
+            resources:
+              limits: {cpu: "4", memory: 32Gi, ephemeral-storage: 300Gi}
+            volumeMounts:
+              - {name: limits, mountPath: /home/privray/ray_bootstrap_config.yaml, subPath: limits.yaml}
+        volumes: [{name: limits, configMap: {name: privray-limits}}]
+  workerGroupSpecs:
+    - groupName: cpu
+      minReplicas: 0
+      maxReplicas: 8
+      template:
+        metadata: *labelled
+        spec:
+          containers:
+            - name: worker
+              image: privray:cuda
+              envFrom: *secrets
+              env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]
+              resources:
+                limits: {cpu: "8", memory: 32Gi}
+    - groupName: gpu
+      minReplicas: 0
+      maxReplicas: 8
+      template:
+        metadata: *labelled
+        spec:
+          tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+          containers:
+            - name: worker
+              image: privray:cuda
+              envFrom: *secrets
+              resources:
+                limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8", ephemeral-storage: 500Gi}
+---
+# Ray does not tell a job how far the groups may grow, so `privray submit` reads it here. Change the two together.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: privray-limits
+data:
+  limits.yaml: |
+    available_node_types:
+      cpu: {max_workers: 8, resources: {CPU: 8}}
+      gpu: {max_workers: 8, resources: {CPU: 64, GPU: 8}}

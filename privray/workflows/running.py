@@ -1,0 +1,53 @@
+"""Run a job's steps in this process. One that is finished is not run, or charged, again."""
+
+import hashlib
+import json
+from functools import reduce
+from typing import Any
+
+import privray
+from privray.data.sources import find_files, stamp
+from privray.runtime.console import say
+from privray.runtime.errors import PrivRayError
+from privray.runtime.home import owner_folder
+from privray.runtime.locations import locate
+from privray.runtime.storage import file_digest, write_atomically
+from privray.workflows.steps import COMMANDS, Job, Step
+
+
+def run_job(job: Job) -> dict[str, Any]:
+    steps = [step.with_private_paths() for step in job.steps]
+    if not job.is_chain:
+        return _run(steps[0])
+    results = []
+    for number, step in enumerate(steps, start=1):
+        say(f"Step {number} of {len(steps)}: {step.name}.")
+        try:
+            result = _remembered(step) if step.command == "evaluate" else _run(step)
+        except PrivRayError as error:
+            raise type(error)(f"step {step.name}: {error}") from error
+        if not result.get("ok", True):
+            raise PrivRayError(f"step {step.name}: {result['problems'][0]}")
+        results.append({"name": step.name, **result})
+    return {"command": "steps", "steps": results}
+
+
+def _run(step: Step) -> dict[str, Any]:
+    # An output folder is its own record of how far its step has come.
+    values = ({"resume": True} if step.takes("resume") else {}) | step.values
+    workflow: Any = reduce(getattr, step.command.split(), privray)
+    return {"command": step.command, **workflow(values.pop(COMMANDS[step.command][1]), **values)}
+
+
+def _remembered(step: Step) -> dict[str, Any]:
+    """For a step with no output folder. It is done again only if its options, its run or its data have changed."""
+    options, receipt = step.options, locate(step.options.run) / "receipt.json"
+    inputs = [receipt.exists() and file_digest(receipt), *map(stamp, find_files(options.data))]
+    key = hashlib.sha256(json.dumps([options.model_dump(), inputs]).encode()).hexdigest()[:32]
+    record = owner_folder("steps") / f"{key}.json"
+    if record.exists():
+        say("This step is finished already.")
+        return json.loads(record.read_bytes())["result"]
+    result = _run(step)
+    write_atomically(record, json.dumps({"format_version": 1, "result": result}))
+    return result
