@@ -23,7 +23,7 @@ def autoscaler_config(options: argparse.Namespace) -> dict[str, Any]:
     switches = ("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple")
     phases = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
     worker = {
-        "resources": {"CPU": options.cpus, "object_store_memory": 2 * 10**8},
+        "resources": {"CPU": options.cpus, "memory": 4 << 30, "object_store_memory": 2 * 10**8},
         "min_workers": options.min_nodes,
         "max_workers": options.max_nodes,
     }
@@ -33,7 +33,7 @@ def autoscaler_config(options: argparse.Namespace) -> dict[str, Any]:
         "idle_timeout_minutes": options.idle_seconds / 60,
         "provider": {
             "type": "external",
-            "module": f"{node_provider.__name__}.FakeMultiNodeProvider",
+            "module": "local_nodes.Provider",
             "head_node_id": node_provider.FAKE_HEAD_NODE_ID,
             **dict.fromkeys(switches, True),
         },
@@ -55,6 +55,7 @@ def run(options: argparse.Namespace, root: Path) -> None:
     programs, head = Path(sys.executable).parent, config["provider"]["head_node_id"]
     variables = {
         "PATH": f"{os.environ['PATH']}:{programs}",
+        "PYTHONPATH": ":".join(filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")])),
         "RAY_TMPDIR": str(root),
         "RAY_AUTH_MODE": "token",
         "RAY_FAKE_CLUSTER": "1",

@@ -15,6 +15,8 @@ __all__ = [
     "InputError",
     "PrivRayError",
     "align",
+    "audit",
+    "bias",
     "budget",
     "evaluate",
     "inspect",
@@ -24,6 +26,7 @@ __all__ = [
     "rewards",
     "serve",
     "submit",
+    "sweep",
     "synth",
     "token",
     "verify",
@@ -35,4 +38,4 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'privray' has no attribute {name!r}")
     module = import_module(f"privray.workflows.{name}")
-    return module if name in ("budget", "jobs", "token") else getattr(module, name)
+    return module if name in ("audit", "budget", "jobs", "token") else getattr(module, name)

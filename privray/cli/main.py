@@ -12,6 +12,7 @@ from privray.cli import printing
 from privray.runtime.cluster import silence_telemetry
 from privray.runtime.console import harmless
 from privray.runtime.errors import InputError, PrivRayError, first_line
+from privray.workflows import evidence_options as evidence
 from privray.workflows import options
 
 # Command: its options, the one that is given without a flag, and what it does.
@@ -25,7 +26,12 @@ _COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
     "release": (options.ReleaseOptions, "data", "randomize the votes, or derive a smaller ε from a release"),
     "align": (options.AlignOptions, "data", "train a model on preferences, privately"),
     "synth": (options.SynthOptions, "data", "make private synthetic pairs, to share and train on for free"),
-    "evaluate": (options.EvaluateOptions, "run", "measure reward accuracy and margin on held-out pairs"),
+    "evaluate": (evidence.EvaluateOptions, "run", "measure agreement, drift and win rate on held-out pairs"),
+    "sweep": (evidence.SweepOptions, "data", "train over methods, ε and settings, and draw what privacy costs"),
+    "audit votes": (evidence.VoteAuditOptions, "target", "measure memorized votes, and bound ε from below"),
+    "audit membership": (evidence.MembershipAuditOptions, "target", "try to tell training pairs from others"),
+    "audit instances": (evidence.InstanceAuditOptions, "data", "estimate what single records leak under DP-SGD"),
+    "bias": (evidence.BiasOptions, "models", "compare models on benchmarks of social bias"),
     "verify": (options.VerifyOptions, "folder", "check a receipt's ε, files and charge"),
     "serve": (options.ServeOptions, "runs", "serve models, the budget service and its dashboard"),
     "submit": (options.SubmitOptions, "spec", "run a job spec, here or on a cluster"),
@@ -44,6 +50,7 @@ _COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
     "token revoke": (options.TokenOptions, "name", "refuse a token from now on"),
 }
 _GROUPS = {
+    "audit": "measure what still leaks; nothing is charged",
     "jobs": "watch and stop jobs on a cluster",
     "budget": "open accounts, and see what they have spent",
     "token": "make and revoke the tokens that open `privray serve`",

@@ -2,8 +2,11 @@
 
 import textwrap
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+from privray.reports.findings import TABLES, tables
+from privray.reports.findings import cost as _cost
 from privray.runtime.console import harmless
 
 Result = dict[str, Any]
@@ -13,13 +16,6 @@ def describe(command: str, result: Result) -> str:
     if result.get("withheld"):
         return harmless(f"These figures are for the data's owner, in {result['saved']}")
     return harmless("\n".join(_DESCRIBERS[command](result)))
-
-
-def _cost(cost: Result) -> str:
-    if cost["epsilon"] is None:
-        return "NOT PRIVATE"
-    delta = f", δ = {cost['delta']:.10g}" if cost["delta"] else ""
-    return f"ε = {cost['epsilon']:.10g}{delta} ({cost['unit']})"
 
 
 def _turn(speaker: str, text: str) -> str:
@@ -118,12 +114,20 @@ def _align(result: Result) -> Iterator[str]:
     yield from _guarantee(result)
 
 
-def _evaluate(result: Result) -> Iterator[str]:
-    yield f"On {result['pairs']:,} pairs with {result['votes']} votes (chance is 50%):"
-    yield from _agreement(result)
-    if result["votes"] == "true":
-        yield "These figures are not private and were not charged: they are for the data's owner."
-    yield f"Saved in the owner's folder: {result['saved']}"
+def _findings(command: str, result: Result) -> Iterator[str]:
+    for table in (table for table in tables(command, result) if not table.is_detail):
+        rows = [[harmless(cell, one_line=True) for cell in row] for row in filter(None, [table.headings, *table.rows])]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        yield f"{harmless(table.title, one_line=True)}:"
+        yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        yield from [f"  {table.note}"] * bool(table.note)
+    if "dry_run" not in result:
+        yield "Ranges are 95% intervals."
+    yield from (f"Report: {result[key]}" for key in ("report", "owner_report") if key in result)
+    if "saved" in result:
+        if command != "bias" and result.get("votes", "true") == "true":
+            yield "Figures from true votes are not private and were not charged: they are for the data's owner."
+        yield f"Saved in the owner's folder: {result['saved']}"
 
 
 def _verify(result: Result) -> Iterator[str]:
@@ -232,7 +236,7 @@ _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "release": _release,
     "align": _align,
     "synth": _synth,
-    "evaluate": _evaluate,
+    **{command: partial(_findings, command) for command in TABLES},
     "verify": _verify,
     "budget create": _account,
     "budget show": _account,

@@ -34,15 +34,18 @@ def bad_row(shard: Shard, place: Place, cause: str) -> InputError:
     return InputError(f"{shard.uri}, {place[0]} {place[1]}: {cause}")
 
 
-def read_rows(shard: Shard, is_header: HeaderTest) -> Iterator[tuple[Place, Row]]:
-    """Rows with normalised column names. `is_header` picks a table's header from its first lines."""
+def read_rows(shard: Shard, is_header: HeaderTest, usual: list[str] | None = None) -> Iterator[tuple[Place, Row]]:
+    """Rows with normalised column names. `is_header` picks a table's header from its first lines.
+
+    `usual` names the columns of a table that is published with no header, and under any file name.
+    """
     try:
         with shard.open() as file:
             rows: Iterator[tuple[Place, Any]]
             if shard.format == "parquet":
                 rows = _parquet(shard, file)
-            elif shard.format == "csv":
-                rows = _table(shard, file, is_header)
+            elif shard.format == "csv" or (usual and shard.format is None):
+                rows = _table(shard, file, is_header, usual)
             else:
                 rows = _json_array(shard, file) if holds_json_array(file) else _json_lines(shard, file)
             for place, row in rows:
@@ -113,7 +116,9 @@ def _parquet(shard: Shard, file: IO[bytes]) -> Iterator[tuple[Place, Any]]:
         raise InputError(f"{shard.uri} is not a readable Parquet file") from None
 
 
-def _table(shard: Shard, file: IO[bytes], is_header: HeaderTest) -> Iterator[tuple[Place, Any]]:
+def _table(
+    shard: Shard, file: IO[bytes], is_header: HeaderTest, usual: list[str] | None
+) -> Iterator[tuple[Place, Any]]:
     csv.field_size_limit(MAX_ROW_BYTES)
     # Universal newlines: a line break inside a cell reads the same from Windows as from anywhere.
     lines = io.TextIOWrapper(file, encoding="utf-8-sig")
@@ -122,7 +127,7 @@ def _table(shard: Shard, file: IO[bytes], is_header: HeaderTest) -> Iterator[tup
         top = list(islice(lines, _HEADER_LINES))
         if not any(line.strip() for line in top):
             return
-        skipped, delimiter, header = _find_header(shard, top, is_header)
+        skipped, delimiter, header = _find_header(shard, top, is_header, usual)
         reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=True)
         number = skipped + 1
         for cells in reader:
@@ -150,7 +155,9 @@ def _repeats(cells: list[str], header: list[str]) -> bool:
     )
 
 
-def _find_header(shard: Shard, top: list[str], is_header: HeaderTest) -> tuple[int, str, list[str]]:
+def _find_header(
+    shard: Shard, top: list[str], is_header: HeaderTest, usual: list[str] | None
+) -> tuple[int, str, list[str]]:
     """The first line that names the columns needed, under any usual separator. Titles may come before."""
     guesses = [
         (
@@ -163,6 +170,8 @@ def _find_header(shard: Shard, top: list[str], is_header: HeaderTest) -> tuple[i
         if line.strip() and len(line) < 1 << 16
     ]
     found = next((guess for guess in guesses if is_header(guess[2])), None)
+    if found is None and usual:
+        found = next(((number - 1, mark, usual) for number, mark, cells in guesses if len(cells) == len(usual)), None)
     if found is None:
         # A line of bare identifiers is a header that we do not know, and safe to quote. Prose is not.
         named = [g for g in guesses if sum(map(bool, g[2])) > 1 and _is_names(top[g[0] - 1], g[1])]

@@ -1,1 +1,1 @@
-"""How well a model agrees with votes."""
+"""How good a model is: agreement with votes, win rate, drift and bias."""

@@ -58,6 +58,15 @@ def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options
     return PeftModel.from_pretrained(model, source.folder, is_trainable=True, torch_device="cpu")
 
 
+def load_for_inference(source: ModelSource, precision: str | None = None) -> Any:
+    """With any adapter merged in, over the GPUs that this process sees."""
+    on_gpu = torch.cuda.is_available()
+    dtype = DTYPES[precision] if precision else "auto" if on_gpu else torch.float32
+    model = load_model(source, dtype, device_map="auto" if on_gpu else None)
+    # In bf16, merging would round a small adapter away.
+    return (model.merge_and_unload() if source.base and model.dtype == torch.float32 else model).eval()
+
+
 def skeleton(config: Any) -> Any:
     """The model's shapes, with no weights."""
     with torch.device("meta"):

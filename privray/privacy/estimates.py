@@ -1,38 +1,63 @@
-"""Agreement with true votes, with 95% intervals, estimated from votes that may have been randomized."""
+"""Estimates with 95% intervals. Items are taken as independent."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-_Z = 1.959963984540054
+Z = 1.959963984540054
+_RESAMPLES = 400
+
+
+def share(name: str, outcomes: ArrayLike) -> dict[str, Any]:
+    """The mean of outcomes from 0 to 1, with Wilson's interval, which stays honest near either end."""
+    count, seen = np.size(outcomes), float(np.mean(np.asarray(outcomes)))
+    centre = (seen + Z**2 / (2 * count)) / (1 + Z**2 / count)
+    reach = Z * math.sqrt(seen * (1 - seen) / count + (Z / (2 * count)) ** 2) / (1 + Z**2 / count)
+    return {name: seen, f"{name}_interval": [max(centre - reach, 0.0), min(centre + reach, 1.0)]}
+
+
+def mean(name: str, values: ArrayLike) -> dict[str, Any]:
+    """With Student's interval, which one value does not have."""
+    from scipy.special import stdtrit
+
+    values = np.asarray(values, np.float64)
+    centre, interval = float(values.mean()), None
+    if len(values) > 1:
+        error = float(stdtrit(len(values) - 1, 0.975) * values.std(ddof=1)) / math.sqrt(len(values))
+        interval = [centre - error, centre + error]
+    return {name: centre, f"{name}_interval": interval}
+
+
+def resampled(statistic: Callable[[NDArray[np.int64]], ArrayLike], count: int) -> NDArray[np.float64]:
+    """The statistic of each bootstrap sample of rows. The samples depend on `count` alone, so two calls are paired."""
+    rng = np.random.default_rng(count)
+    return np.array([statistic(rng.integers(0, count, count)) for _ in range(_RESAMPLES)], np.float64)
+
+
+def middle_range(draws: NDArray[np.float64]) -> list[float] | None:
+    draws = draws[np.isfinite(draws)]
+    return np.percentile(draws, [2.5, 97.5]).tolist() if len(draws) else None
+
+
+def sides_with(margins: NDArray[np.floating]) -> NDArray[np.floating]:
+    """A margin of exactly zero counts half."""
+    return (np.sign(margins) + 1) / 2
 
 
 def agreement(margins: NDArray[np.floating], flip_probability: float = 0.0) -> dict[str, Any]:
     """Accuracy and mean margin, where a margin is positive if the model sides with the recorded vote.
 
     Flips at rate p turn a true accuracy t into p + (1 − 2p)·t and shrink the mean margin by 1 − 2p,
-    so both are scaled back. A margin of exactly zero counts half. Pairs are taken as independent.
+    so both are scaled back.
     """
-    from scipy.special import stdtrit
-
-    count, signal = len(margins), 1 - 2 * flip_probability
-    seen = float(np.mean((np.sign(margins) + 1) / 2))
-    # Wilson's interval, which stays honest near 0 and 1.
-    centre = (seen + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-    reach = _Z * math.sqrt(seen * (1 - seen) / count + (_Z / (2 * count)) ** 2) / (1 + _Z**2 / count)
-    accuracy, low, high = (
-        min(max((share - flip_probability) / signal, 0.0), 1.0) for share in (seen, centre - reach, centre + reach)
-    )
-    margin, interval = float(np.mean(margins)) / signal, None
-    if count > 1:
-        error = float(stdtrit(count - 1, 0.975) * np.std(margins, ddof=1)) / math.sqrt(count) / signal
-        interval = [margin - error, margin + error]
+    signal, (seen, bounds) = 1 - 2 * flip_probability, share("", sides_with(margins)).values()
+    accuracy, *interval = (min(max((value - flip_probability) / signal, 0.0), 1.0) for value in (seen, *bounds))
     return {
-        "pairs": count,
+        "pairs": len(margins),
         "reward_accuracy": accuracy,
-        "reward_accuracy_interval": [low, high],
-        "reward_margin": margin,
-        "reward_margin_interval": interval,
+        "reward_accuracy_interval": interval,
+        **mean("reward_margin", np.asarray(margins, np.float64) / signal),
     }

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 _INK, _CONTRAST = "#2457a6", "#d9822b"
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "font.size": 10,
     "axes.spines.top": False,
@@ -25,7 +25,7 @@ _STYLE: dict[Any, Any] = {
 def training_charts(metrics: list[dict[str, Any]]) -> list[tuple[str, str]]:
     """(title, SVG) for whichever curves these metrics allow."""
     charts = []
-    with rc_context(_STYLE):
+    with rc_context(STYLE):
         for stage in ("sft", "dpo"):
             if rows := [row for row in metrics if row["stage"] == stage and "loss" in row]:
                 charts.append((f"{stage.upper()} loss", _curve(rows, "loss")))
@@ -41,30 +41,30 @@ def training_charts(metrics: list[dict[str, Any]]) -> list[tuple[str, str]]:
 def synthesis_charts(
     weights: NDArray[np.float64], measures: NDArray[Any], kept: NDArray[np.bool_]
 ) -> list[tuple[str, str]]:
-    with rc_context(_STYLE):
-        shares = _axes("cluster")
+    with rc_context(STYLE):
+        shares = new_axes("cluster")
         shares.bar(np.arange(len(weights)) + 1, weights, color=_INK)
         shares.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         gaps = {"kept": measures["gap"][kept], "dropped": measures["gap"][~kept]}
         lengths = {side: measures[side][kept] for side in ("chosen", "rejected")}
         return [
-            ("Cluster weights", _svg(shares)),
+            ("Cluster weights", as_svg(shares)),
             ("Reward gaps", _histogram(gaps, "reward of chosen, less rejected", stacked=True)),
             ("Lengths", _histogram(lengths, "characters", stacked=False)),
         ]
 
 
 def _histogram(series: dict[str, NDArray[Any]], label: str, stacked: bool) -> str:
-    axes = _axes(label, whole_numbers=False)
+    axes = new_axes(label, whole_numbers=False)
     axes.hist(list(series.values()), 20, label=list(series), color=[_INK, _CONTRAST], stacked=stacked)
     axes.set_ylabel("pairs")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)
-    return _svg(axes)
+    return as_svg(axes)
 
 
-def _axes(label: str = "step", whole_numbers: bool = True) -> Axes:
-    axes = Figure(figsize=(4.6, 2.7), layout="constrained").subplots()
+def new_axes(label: str = "step", whole_numbers: bool = True, height: float = 2.7) -> Axes:
+    axes = Figure(figsize=(4.6, height), layout="constrained").subplots()
     axes.set_xlabel(label)
     if whole_numbers:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -73,26 +73,26 @@ def _axes(label: str = "step", whole_numbers: bool = True) -> Axes:
 
 def _curve(rows: list[dict[str, Any]], name: str, smooth: bool = True) -> str:
     steps, values = (np.array([row[key] for row in rows]) for key in ("step", name))
-    axes, window, stride = _axes(), len(rows) // 10 if smooth else 0, 1 + len(rows) // 1000
+    axes, window, stride = new_axes(), len(rows) // 10 if smooth else 0, 1 + len(rows) // 1000
     marker = "o" if len(rows) < 10 else None
     axes.plot(steps[::stride], values[::stride], color=_INK, alpha=0.25 if window > 1 else 1, marker=marker)
     if window > 1:
         means = (np.convolve(series, np.ones(window) / window, "valid")[::stride] for series in (steps, values))
         axes.plot(*means, color=_INK, label=f"mean of {window} steps")
         axes.legend(frameon=False)
-    return _svg(axes)
+    return as_svg(axes)
 
 
 def _with_intervals(rows: list[dict[str, Any]], name: str, chance: float) -> str:
-    axes, values = _axes(), np.array([row[name] for row in rows])
+    axes, values = new_axes(), np.array([row[name] for row in rows])
     bounds = np.array([row[f"{name}_interval"] or [row[name]] * 2 for row in rows]).T
     axes.axhline(chance, color="#777", linestyle="--", linewidth=1)
     axes.errorbar([row["step"] for row in rows], values, np.abs(bounds - values), color=_INK, marker="o", capsize=3)
     axes.set_xlim(left=0)
-    return _svg(axes)
+    return as_svg(axes)
 
 
-def _svg(axes: Axes) -> str:
+def as_svg(axes: Axes) -> str:
     text = io.StringIO()
     assert isinstance(axes.figure, Figure)
     axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))

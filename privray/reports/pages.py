@@ -15,7 +15,7 @@ from privray.synthesis.output import Summary
 
 Metrics = list[dict[str, Any]]
 
-_TEMPLATES = Environment(
+TEMPLATES = Environment(
     loader=PackageLoader("privray.reports"),
     autoescape=select_autoescape(["html"]),
     undefined=StrictUndefined,
@@ -23,7 +23,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters["quoted"] = json.dumps
+TEMPLATES.filters["quoted"] = json.dumps
 
 
 def write_release_pages(folder: Path, receipt: Receipt) -> None:
@@ -69,7 +69,7 @@ def _write(path: Path, template: str, receipt: Receipt, metrics: Metrics, **valu
     validation = next((row for row in reversed(metrics) if "validation_pairs" in row), None)
     training, synthesis = (receipt.parameters.get(name) for name in ("training", "synthesis"))
     settings = settings_of(receipt)
-    page = _TEMPLATES.get_template(template).render(
+    page = TEMPLATES.get_template(template).render(
         receipt=receipt, training=training, synthesis=synthesis, settings=settings, validation=validation, **values
     )
     path.write_text(page, encoding="utf-8")

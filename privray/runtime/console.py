@@ -2,10 +2,26 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_IS_HUSHED = ContextVar("is_hushed", default=False)
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if not _IS_HUSHED.get():
+        print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Progress bars still show."""
+    before = _IS_HUSHED.set(True)
+    try:
+        yield
+    finally:
+        _IS_HUSHED.reset(before)
 
 
 def warn(message: str) -> None:

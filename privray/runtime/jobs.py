@@ -18,6 +18,7 @@ import privray
 from privray.runtime.cluster import NO_TELEMETRY, environment, silence_telemetry
 from privray.runtime.console import harmless
 from privray.runtime.errors import BudgetError, InputError, PrivRayError, first_line
+from privray.runtime.locations import is_url
 
 CHECKED, RESULT = "The cluster passed its checks.", "privray-result: "
 REQUEST = "PRIVRAY_JOB"
@@ -26,7 +27,7 @@ _CODE = ("py", "html", "md", "css", "js")
 
 
 def is_jobs_address(address: str | None) -> bool:
-    return (address or "").lower().startswith(("http://", "https://"))
+    return is_url(address or "")
 
 
 def read_request() -> dict[str, Any]:

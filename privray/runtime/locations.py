@@ -26,6 +26,10 @@ def is_s3(location: str) -> bool:
     return location.lower().startswith("s3://")
 
 
+def is_url(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
 def locate(location: str) -> Path:
     scheme, is_uri, rest = location.partition("://")
     if not is_uri or scheme.lower() == "file":

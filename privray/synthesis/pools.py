@@ -23,7 +23,8 @@ from privray.synthesis.generators import Engine, Generated, Generator
 from privray.synthesis.pairing import Pair, make_pairs
 
 # An actor that keeps dying, of too little memory say, must end the job in the end.
-_FAULTS = {"max_restarts": 10, "max_task_retries": 5}
+# A lost node refuses calls for up to a minute before Ray calls it dead, and each of those uses a retry.
+_FAULTS = {"max_restarts": 10, "max_task_retries": 30}
 # vLLM and servers batch across shards, so they take several, and stay full while one's last responses finish.
 _SHARDS_AT_ONCE = {"transformers": 1, "url": 2, "vllm": 4}
 

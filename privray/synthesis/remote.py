@@ -34,8 +34,7 @@ class RemoteGenerator:
         parts = urlsplit(url)
         if "@" in parts.netloc or parts.query:
             raise InputError("--generator goes on the receipt, so it cannot hold a key; set OPENAI_API_KEY")
-        url = parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()
-        key = os.environ.get("OPENAI_API_KEY") or "none"
+        url, key = base_url(url), os.environ.get("OPENAI_API_KEY") or "none"
         sampling = sampling._replace(max_new_tokens=sampling.max_new_tokens or 256)
         client = openai.OpenAI(base_url=url, api_key=key, max_retries=1, timeout=60)
         try:
@@ -67,6 +66,11 @@ class RemoteGenerator:
 
     def start(self) -> "RemoteEngine":
         return RemoteEngine(self)
+
+
+def base_url(url: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()
 
 
 def _only_model(client: openai.OpenAI) -> str:

@@ -5,8 +5,11 @@ import re
 import signal
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from privray.runtime.cluster import environment
 from privray.runtime.console import warn
 from privray.runtime.errors import PrivRayError, first_line
 from privray.runtime.locations import is_remote
@@ -59,6 +62,26 @@ def launch(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
             warn(f"a worker was lost. Training goes on from its last checkpoint, on {workers.count} worker(s).")
 
 
+def train_here(plan: TrainingPlan, kind: Callable[..., Any] | None = None) -> None:
+    """As one worker, in this process: for a run that Ray has placed already, as one task among many."""
+    import torch
+    import torch.distributed as dist
+
+    from privray.training.loop import train
+
+    device, is_first = torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), not dist.is_initialized()
+    if is_first:
+        with environment({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}):
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with showing(plan.progress_file):
+            train(plan, device, kind)
+    finally:
+        if is_first:
+            dist.destroy_process_group()
+
+
 def _is_a_loss(error: BaseException) -> bool:
     from ray.exceptions import RayError
 
@@ -82,14 +105,14 @@ def _attempt(plan: TrainingPlan, workers: Workers, notes: str) -> None:
 
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     resources = {"CPU": workers.cpus_each} | ({"GPU": 1} if workers.use_gpu else {})
-    environment = {} if workers.use_gpu else {"env_vars": CPU_ALLOCATOR}
+    variables = {} if workers.use_gpu else {"env_vars": CPU_ALLOCATOR}
     trainer = TorchTrainer(
         work,
         scaling_config=ScalingConfig(
             num_workers=workers.count, use_gpu=workers.use_gpu, resources_per_worker=resources
         ),
         torch_config=TorchConfig(backend="nccl" if workers.use_gpu else "gloo"),
-        run_config=RunConfig(name="train", storage_path=notes, worker_runtime_env=environment),
+        run_config=RunConfig(name="train", storage_path=notes, worker_runtime_env=variables),
     )
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:

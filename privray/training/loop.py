@@ -4,7 +4,7 @@ import gc
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -22,9 +22,10 @@ from privray.models.tokenizing import load_tokenizer
 from privray.privacy.estimates import agreement
 from privray.runtime.locations import Journal
 from privray.training import checkpoints, metrics, objectives
+from privray.training.clipping import Losses
 from privray.training.export import export
 from privray.training.leases import steps_to_take
-from privray.training.methods import method_for
+from privray.training.methods import Method, method_for
 from privray.training.plan import Stage, TrainingPlan
 from privray.training.progress import Progress
 from privray.training.reference import Reference
@@ -36,10 +37,10 @@ CHECKPOINT_SECONDS = 600
 LEASED_CHECKPOINT_SHARE = 0.05
 
 
-def train(plan: TrainingPlan, device: torch.device) -> None:
-    """Run each stage that has no output yet, from its latest checkpoint."""
+def train(plan: TrainingPlan, device: torch.device, kind: "Callable[..., StageRun] | None" = None) -> None:
+    """Run each stage that has no output yet, from its latest checkpoint. An audit gives its own `kind` of run."""
     for stage in plan.stages_left():
-        _StageRun(plan, stage, device).run()
+        (kind or StageRun)(plan, stage, device).run()
         # A model's hooks form cycles, which would keep it in memory beside the next stage's.
         gc.collect()
 
@@ -50,7 +51,7 @@ def learning_rate_at(step: int, stage: Stage) -> float:
     return stage.learning_rate * min(step / warmup, (stage.steps - step + 1) / (stage.steps - warmup + 1))
 
 
-class _StageRun:
+class StageRun:
     def __init__(self, plan: TrainingPlan, stage: Stage, device: torch.device) -> None:
         self.plan, self.stage, self.device = plan, stage, device
         self.progress = Progress(plan.progress_file if dist.get_rank() == 0 else None)
@@ -59,7 +60,7 @@ class _StageRun:
         self.train_set, self.validation_set = TokenStore(plan.train_tokens), TokenStore(plan.validation_tokens)
         self.model = self._load()
         self.optimizer = torch.optim.AdamW(self.model.trainable.values(), weight_decay=0.0, fused=True)
-        self.method = method_for(plan, stage, self.model, len(self.train_set))
+        self.method = self._method()
         self.first_step_notes: dict[str, float] = {}
         if stage.name == "dpo":
             started = time.perf_counter()
@@ -76,6 +77,9 @@ class _StageRun:
             model = add_lora(model, start, plan.lora_rank)
         scorer = Scorer(model, packed=plan.packed)
         return ShardedModel(scorer, self.device, dtype, plan.row_tokens, plan.activation_checkpointing)
+
+    def _method(self) -> Method:
+        return method_for(self.plan, self.stage, self.model, len(self.train_set))
 
     def _validation_batches(self) -> Iterator[NDArray[np.int64]]:
         return in_batches(np.arange(len(self.validation_set)), max(self.plan.batch_size, 64))
@@ -139,8 +143,7 @@ class _StageRun:
         dist.broadcast(due, src=0)
         return bool(due)
 
-    def _step(self, step: int) -> dict[str, float]:
-        started, rows = time.perf_counter(), self.method.batch(step)
+    def _batch(self, rows: NDArray[np.int64]) -> tuple[list[TokenPair], Losses]:
         pairs, second_won = self.train_set.pairs(rows), self.train_set.second_won[rows]
         if self.stage.objective == "sft-chosen":
             pairs = [TokenPair(p.prompt, (p.responses[int(won)],)) for p, won in zip(pairs, second_won, strict=True)]
@@ -148,7 +151,11 @@ class _StageRun:
         def losses(indexes: list[int], log_probs: Tensor) -> Tensor:
             return self._losses(log_probs, rows[indexes], [pairs[index] for index in indexes])
 
-        figures = self.method.set_gradient(step, pairs, losses)
+        return pairs, losses
+
+    def _step(self, step: int) -> dict[str, float]:
+        started, rows = time.perf_counter(), self.method.batch(step)
+        figures = self.method.set_gradient(step, *self._batch(rows))
         learning_rate = self.optimizer.param_groups[0]["lr"] = learning_rate_at(step, self.stage)
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -46,6 +46,10 @@ def find_workers(requested: int | None) -> Workers:
     return Workers(count, fitting[0])
 
 
+def this_process() -> Workers:
+    return Workers(1, 1, *_describe_gpu())
+
+
 def describe_gpu() -> tuple[int, bool]:
     """Its bytes, and whether it has bf16. This waits for a free one."""
     import ray

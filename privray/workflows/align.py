@@ -1,9 +1,10 @@
 """`privray align`: pay, or take a release that was paid for, then train and seal the run."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from privray.data.pair_files import PAIRS, part_files, read_part
+from privray.data.pair_files import PAIRS
 from privray.data.selection import PrivatePairs
 from privray.ledger.opening import open_ledger
 from privray.models.source import ModelSource, find_model, require_model
@@ -15,7 +16,8 @@ from privray.runtime.home import claim, scratch
 from privray.runtime.locations import remove_folder
 from privray.runtime.storage import is_occupied, output_path, require_free
 from privray.training.launch import launch
-from privray.training.workers import Workers, find_workers
+from privray.training.plan import TrainingPlan
+from privray.training.workers import Workers, find_workers, this_process
 from privray.workflows import metered, release
 from privray.workflows.charging import Payer
 from privray.workflows.inputs import PrivateData, Release, holds_pairs, open_input
@@ -28,6 +30,8 @@ from privray.workflows.unprotected import publish_unprotected, stage_true_votes
 if TYPE_CHECKING:
     from privray.workflows.training_plan import CheckedModel
 
+Trainer = Callable[[TrainingPlan], None]
+
 # The other methods train on true votes, which never enter `out`.
 _FROM_RELEASES = ("privdpo", "rr")
 
@@ -37,8 +41,8 @@ def align(data: Any, **options: Any) -> dict[str, Any]:
     return run(AlignOptions.parse(data=data, **options))
 
 
-def run(options: AlignOptions, coins: Coins | None = None) -> dict[str, Any]:
-    """`coins` is for tests. Left out, the key comes from the operating system."""
+def run(options: AlignOptions, coins: Coins | None = None, here: Trainer | None = None) -> dict[str, Any]:
+    """`coins` is for tests. Left out, the key comes from the operating system. `here` stands in for Ray Train."""
     out = output_path(options.out)
     with claim(out) as state, scratch() as temporary:
         if options.resume and is_occupied(out):
@@ -46,28 +50,28 @@ def run(options: AlignOptions, coins: Coins | None = None) -> dict[str, Any]:
             if not is_unfinished_run(out):
                 say(f"The run in {out} is finished already.")
                 return run_summary(out)
-            model, workers = _check(options, find_model(options.model, options.revision), set())
+            model, workers = _check(options, find_model(options.model, options.revision), set(), here)
             secrets = None if holds_pairs(out) else PrivateData.open(options.data, options).read(temporary)
         else:
             if is_unfinished_run(out):
                 raise InputError(f"--out {out} holds an unfinished run; add --resume, or name a new folder")
             require_free(out)
-            options, model, workers, secrets = _begin(options, out, state, temporary, coins)
-        _train(options, model, workers, secrets, out, state, temporary, coins)
+            options, model, workers, secrets = _begin(options, out, state, temporary, coins, here)
+        _train(options, model, workers, secrets, out, state, temporary, coins, here)
     return run_summary(out)
 
 
 def _check(
-    options: AlignOptions, source: ModelSource, role_orders: set[tuple[str, ...]]
+    options: AlignOptions, source: ModelSource, role_orders: set[tuple[str, ...]], here: Trainer | None
 ) -> "tuple[CheckedModel, Workers]":
     # Importing torch takes seconds, so it waits until the quick checks have passed.
     from privray.workflows.training_plan import CheckedModel
 
-    return CheckedModel.check(source, options, role_orders), find_workers(options.workers)
+    return CheckedModel.check(source, options, role_orders), this_process() if here else find_workers(options.workers)
 
 
 def _begin(
-    options: AlignOptions, out: Path, state: Path, temporary: Path, coins: Coins | None
+    options: AlignOptions, out: Path, state: Path, temporary: Path, coins: Coins | None, here: Trainer | None
 ) -> "tuple[AlignOptions, CheckedModel, Workers, PrivatePairs | None]":
     """Check all that can fail, then pay and make `out` appear with its receipt, its config and any release."""
     source = open_input(options)
@@ -83,15 +87,13 @@ def _begin(
         payer.precheck(Guarantee(Unit.NONE) if options.method == "dpo" else metered.least_cost(options))
     require_model(options.model, options.revision)
     if isinstance(source, Release):
-        first_part = read_part(part_files(source.pairs)[0])
-        role_orders = {tuple(role for role, _ in comparison.prompt) for comparison, _ in first_part}
-        count = source.receipt.parameters["pairs"]
+        role_orders, count = source.role_orders(), source.receipt.parameters["pairs"]
     else:
         pairs = source.read(temporary)
         role_orders, count = pairs.snapshot.role_orders, metered.public_count(options, pairs)
     base = find_model(options.model, options.revision)
     inherited_receipts(base)
-    model, workers = _check(options, base, role_orders)
+    model, workers = _check(options, base, role_orders, here)
 
     from privray.workflows.training_plan import with_defaults
 
@@ -117,6 +119,7 @@ def _train(
     state: Path,
     temporary: Path,
     coins: Coins | None,
+    here: Trainer | None,
 ) -> None:
     from privray.workflows.training_plan import make_plan
 
@@ -142,7 +145,9 @@ def _train(
         mechanism=mechanism,
         metering=metering,
     )
-    if plan.stages_left():
+    if here:
+        here(plan)
+    elif plan.stages_left():
         launch(plan, workers, temporary)
     remove_folder(plan.checkpoints)
     seal_run(out, options, model.source, plan)

@@ -1,78 +1,82 @@
-"""`privray evaluate`: how often a run's model sides with held-out votes, and by how much."""
+"""`privray evaluate`: how often a model sides with held-out votes, how far it has moved, and whether it wins."""
 
-import json
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from privray.data.pair_files import PAIRS, part_files, read_part, write_pairs
-from privray.data.pairs import Vote
+from privray.data.pair_files import PAIRS
+from privray.evaluation import utility
+from privray.evaluation.samples import Sample, all_of
+from privray.evaluation.subjects import Trained
 from privray.models.source import find_model
 from privray.privacy.estimates import agreement
 from privray.privacy.receipt import read_receipt
 from privray.runtime.console import warn
 from privray.runtime.errors import InputError
-from privray.runtime.home import owner_folder, scratch
-from privray.runtime.locations import locate
-from privray.runtime.storage import write_atomically
+from privray.runtime.home import scratch
+from privray.runtime.locations import is_url, locate
+from privray.workflows import evidence
+from privray.workflows.evidence_options import EvaluateOptions
 from privray.workflows.inputs import PrivateData, find_release
-from privray.workflows.options import EvaluateOptions
 
 
 def evaluate(run: Any, **options: Any) -> dict[str, Any]:
-    """Reward accuracy and margin on `data`, with 95% intervals. Ties are left out.
+    """Reward accuracy, margin and drift on `data`, and with a `judge` the win rate. Ties are left out.
 
     Figures from true votes are not charged and not private: they go to the owner's folder only.
     """
     parsed = EvaluateOptions.parse(run=run, **options)
-    folder = locate(parsed.run)
-    receipt = read_receipt(folder)
-    if receipt.base_model is None or not (folder / "model").is_dir():
-        raise InputError(f"{folder} is not a finished run: give the --out of `privray align`")
-    settings, release = receipt.parameters["training"], find_release(parsed.data)
-    data = PrivateData.open([str(release.pairs)] if release else parsed.data, parsed)
+    folder = None if is_url(parsed.run) else locate(parsed.run)
+    if folder:
+        read_receipt(folder)
+        if parsed.served_model:
+            raise InputError("--served-model is only for a RUN that is a URL")
+    release = find_release(parsed.data)
+    # The groups travel with the rows as their ids do.
+    reading = parsed.model_copy(update={"id_column": parsed.group_column or parsed.id_column})
+    data = PrivateData.open([str(release.pairs)] if release else parsed.data, reading)
+    flip_probability = release.flip_probability if release else 0.0
     with scratch() as temporary:
-        pairs = data.read(temporary, drop_ties=True)
-        write_pairs(pairs, pairs.snapshot.index["vote"] == Vote.SECOND, temporary / PAIRS, None)
-        policy = find_model(str(folder / "model"))
-        base = (str(folder / "reference"), None) if settings["sft"] else tuple(dict(receipt.base_model).values())
-        reference = find_model(*base)
-
-        # Importing torch takes seconds, so it waits until the quick checks have passed.
-        from privray.evaluation.margins import reward_margins
-        from privray.models.token_store import TokenStore
-        from privray.training.preparation import tokenize
-
-        rows = np.random.default_rng(0).permutation(len(pairs))[: parsed.max_pairs]
-        tokens = tokenize(temporary / PAIRS, {"held-out": rows}, policy, settings["max_length"], temporary)
-        margins = reward_margins(
-            policy,
-            reference,
-            TokenStore(tokens["held-out"]),
-            **{name: settings[name] for name in ("beta", "max_length", "precision")},
+        whole = evidence.read_sample(data, temporary, drop_ties=True)
+        sample, subject = whole.at_most(parsed.max_pairs), _subject(folder, parsed)
+        contest = _contest(subject, parsed, whole, temporary) if parsed.judge else {}
+        scores = subject.scores(sample)
+        groups = (
+            utility.by_group(scores.margins, sample.column("row_id"), flip_probability) if parsed.group_column else {}
         )
-        shared = _also_in(temporary / PAIRS, folder / PAIRS)
+        # A run on true votes keeps no pairs to compare with.
+        has_pairs = folder and (folder / PAIRS).is_dir()
+        shared = int(np.isin(whole.keys(), all_of(folder / PAIRS).keys()).sum()) if folder and has_pairs else None
     if shared:
         warn(f"{shared:,} of these pairs are in the run's own data, so the figures may flatter it.")
     result = {
-        "run": str(folder),
-        **agreement(margins, release.flip_probability if release else 0.0),
+        "run": str(folder or subject.name),
+        **agreement(scores.margins, flip_probability),
         "votes": ("synthetic" if release.is_synthetic else "released") if release else "true",
         "pairs_in_training_data": shared,
+        **utility.drift(scores),
+        **contest,
+        **groups,
     }
-    saved = owner_folder("evaluations") / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.json"
-    write_atomically(saved, json.dumps({"format_version": 1, "data": data.locations, **result}, indent=2))
-    return result | {"saved": str(saved)}
+    return evidence.save("evaluate", result, data=data.locations)
 
 
-def _also_in(held_out: Path, trained: Path) -> int | None:
-    """None where the run kept no pairs to compare with."""
-    if not trained.is_dir():
-        return None
-    held, seen = (
-        np.fromiter((hash(text[:3]) for part in part_files(folder) for text, _ in read_part(part)), np.int64)
-        for folder in (held_out, trained)
-    )
-    return int(np.isin(held, seen).sum())
+def _subject(folder: Path | None, options: EvaluateOptions) -> Any:
+    if folder:
+        return Trained.open(folder)
+    from privray.evaluation.served import Served
+
+    return Served(options.run, options.served_model)
+
+
+def _contest(subject: Any, options: EvaluateOptions, whole: Sample, folder: Path) -> dict[str, Any]:
+    judge, sampling, against = evidence.find_judge(options), evidence.sampling_of(options), options.against
+    sample, theirs = whole.one_for_each_prompt().at_most(options.judged_prompts), folder / "theirs.json"
+    if against in getattr(subject, "models", ()):
+        subject.answer(sample, sampling, theirs, against)
+    else:
+        opponent = None if against == "chosen" else find_model(against) if against else subject.reference
+        against = evidence.write_opponent(opponent, sample, sampling, theirs)
+    found = utility.contest(subject, judge, sample, sampling, folder / "ours.json", theirs)
+    return {"judge": options.judge, "against": against, **found}

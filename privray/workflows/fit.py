@@ -9,11 +9,12 @@ from typing import Any
 from privray.models.source import ADAPTER_CONFIG, require_model
 from privray.runtime.capacity import find_capacity, live_capacity
 from privray.runtime.errors import InputError, first_line
+from privray.runtime.locations import is_url
+from privray.runtime.tasks import Slots, find_slots, is_on_cluster
 from privray.synthesis.generators import choose_engine
 from privray.synthesis.pools import size_pools
 from privray.training.memory import ModelSize, is_tight
 from privray.training.workers import describe_gpu, find_workers
-from privray.workflows.generating import is_url
 from privray.workflows.steps import Step
 
 # The step that will write a location, if any will.
@@ -25,11 +26,27 @@ def require_room(step: Step, maker: Maker) -> dict[str, Any]:
     try:
         if step.command == "align":
             return _training(step.options, _config(step.options.model, step.options.revision, maker))
+        if step.command in ("sweep", "audit instances"):
+            alone = step.options.model_copy(update={"workers": step.options.workers or 1})
+            return _training(alone, _config(alone.model, alone.revision, maker))
         if step.command == "synth" and not is_url(step.options.generator):
             return _generating(step.options, _config(step.options.generator, step.options.revision, maker))
     except InputError as error:
         raise InputError(f"step {step.name}: {error}") from None
     return {"workers": None, "bytes_each": None}
+
+
+def slots_for(options: Any, runs: int, parallel: int | None) -> Slots | None:
+    """For so many training runs. None runs them in this process."""
+    if (options.workers or 1) > 1:
+        capacity = find_capacity()
+        at_once = min(runs, parallel or runs, int(capacity.total("GPU")) // options.workers or parallel or 1)
+        return Slots(at_once) if at_once > 1 else None
+    if min(runs, parallel or runs) == 1 and not is_on_cluster():
+        return None
+    size = ModelSize.of(_config(options.model, options.revision, lambda _: None))
+    needed = size.to_train(1, options.lora_rank or 16 * options.lora, 4, options.row_tokens or 1024, False)
+    return find_slots(min(runs, parallel or runs), needed)
 
 
 def _config(name: str, revision: str | None, maker: Maker) -> Any:

@@ -93,6 +93,8 @@ def fitted(
 def rewards_receipt(receipt: Receipt) -> Receipt:
     """The receipt of the rewards alone, without what was made from them."""
     plan = plan_of(receipt)
-    parameters = plan.parameters() | {"encoder": receipt.parameters["encoder"]}
+    parameters = plan.parameters() | {
+        name: receipt.parameters[name] for name in ("encoder", "random_reward") if name in receipt.parameters
+    }
     alone = {"parameters": parameters, "not_protected": plan.not_protected(), "parents": []}
     return receipt.as_parent().model_copy(update=alone).with_totals()

@@ -17,7 +17,7 @@ from privray.reports.pages import write_synthesis_pages
 from privray.runtime.capacity import find_capacity
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError, PrivRayError
-from privray.runtime.locations import remove_folder
+from privray.runtime.locations import is_url, remove_folder
 from privray.runtime.storage import files_under, staged
 from privray.synthesis.generators import Generator, Sampling, choose_engine
 from privray.synthesis.output import SHARDS, ShardStore, filter_pairs, write_synthetic_pairs
@@ -27,10 +27,6 @@ from privray.workflows.options import SynthOptions, flag
 from privray.workflows.signing import signer_after
 
 _SETTINGS = {"candidates", "max_new_tokens", "temperature", "gap_quantile", "seed"}
-
-
-def is_url(generator: str) -> bool:
-    return generator.lower().startswith(("http://", "https://"))
 
 
 @dataclass(frozen=True)

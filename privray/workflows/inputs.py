@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from privray.data.pair_files import PAIRS
+from privray.data.pair_files import PAIRS, part_files, read_part
 from privray.data.reader import Reader
 from privray.data.selection import PrivatePairs, select
 from privray.data.snapshot import take_snapshot
@@ -93,6 +93,10 @@ class Release:
     @property
     def flip_probability(self) -> float:
         return 0.0 if self.is_synthetic else self.plan.flip_probability
+
+    def role_orders(self) -> set[tuple[str, ...]]:
+        """Those of its first file."""
+        return {tuple(role for role, _ in text.prompt) for text, _ in read_part(part_files(self.pairs)[0])}
 
     def encoder(self, moved_to: str | None) -> ModelSource:
         """The very weights that the rewards were fitted with."""

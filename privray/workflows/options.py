@@ -16,7 +16,7 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
@@ -25,8 +25,8 @@ def _as_flag_text(value: Any) -> Any:
 
 
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
-Locations = Annotated[list[Location], BeforeValidator(_as_list), Field(min_length=1)]
-Words = Annotated[list[str], BeforeValidator(_as_list)]
+Locations = Annotated[list[Location], BeforeValidator(as_list), Field(min_length=1)]
+Words = Annotated[list[str], BeforeValidator(as_list)]
 Mapping = Annotated[str, BeforeValidator(_as_flag_text)]
 Column = Annotated[str | None, BeforeValidator(lambda name: name or None)]
 Count = Annotated[int, Field(gt=0)]
@@ -155,8 +155,7 @@ class PlanOptions(ScheduleOptions):
         return self
 
 
-class AlignOptions(ScheduleOptions, SpendingOptions):
-    model: Location = Field(description="a hub name, a model's folder or a run's folder")
+class TrainingOptions(ScheduleOptions):
     revision: str | None = Field(None, description="the hub model's branch, tag or commit")
     loss: Literal["unbiased", "likelihood"] | None = Field(None, description="privdpo's (default: unbiased)")
     clip_norm: Annotated[Positive, _between(1e-6, 1e6)] | None = Field(
@@ -182,6 +181,10 @@ class AlignOptions(ScheduleOptions, SpendingOptions):
     activation_checkpointing: bool | None = Field(
         None, description="recompute activations to save memory (default: if they would not fit a GPU)"
     )
+
+
+class AlignOptions(TrainingOptions, SpendingOptions):
+    model: Location = Field(description="a hub name, a model's folder or a run's folder")
     checkpoint_every: Count | None = Field(None, description="steps between checkpoints (default: 10 minutes)")
     resume: bool = Field(False, description="go on with the run in --out, at no new cost")
 
@@ -221,6 +224,7 @@ class SynthOptions(SpendingOptions):
     gap_quantile: Annotated[float, Field(ge=0, lt=1)] = Field(
         0.1, description="the share of pairs, with the smallest reward gaps, that is dropped"
     )
+    random_reward: bool | None = Field(None, description="a control: rank by a random reward, not the release's")
     drop_cut_off: bool = Field(False, description="never use a response that --max-new-tokens cut off")
     engine: Literal["vllm", "transformers"] | None = Field(None, description="default: vllm if it is installed")
     min_actors: Count = Field(1, description="generators that always run")
@@ -241,12 +245,6 @@ class SynthOptions(SpendingOptions):
     def annotator_cap(self) -> int | None:
         # A person's weight in each sum is bounded however many votes they gave.
         return self.max_per_annotator
-
-
-class EvaluateOptions(ReadingOptions):
-    run: Location = Field(description="the folder that `privray align` wrote")
-    data: Locations = Field(description="held-out pairs, or a release of them")
-    max_pairs: Count | None = Field(None, description="score a random sample of this many")
 
 
 class VerifyOptions(LedgerOptions):
@@ -303,7 +301,7 @@ class TokenOptions(LedgerOptions):
 
 class NewTokenOptions(TokenOptions):
     role: Literal["read", "spend", "admin"] = Field(description="read and infer, spend on --account, or do anything")
-    account: Annotated[list[Name], BeforeValidator(_as_list)] = Field([], description="one that it may spend on")
+    account: Annotated[list[Name], BeforeValidator(as_list)] = Field([], description="one that it may spend on")
 
     @model_validator(mode="after")
     def _only_spenders_have_accounts(self) -> Self:
@@ -312,7 +310,7 @@ class NewTokenOptions(TokenOptions):
 
 
 class ServeOptions(LedgerOptions):
-    runs: Annotated[list[Location], BeforeValidator(_as_list)] = Field(
+    runs: Annotated[list[Location], BeforeValidator(as_list)] = Field(
         [], description="runs or models to serve, each as RUN or NAME=RUN"
     )
     port: Annotated[int, Field(ge=1, le=65535)] = Field(8000, description="the one port of all the routes")

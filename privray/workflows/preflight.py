@@ -13,7 +13,7 @@ from privray.ledger.store import ledger_location
 from privray.runtime.capacity import find_capacity, live_capacity, on_each_node
 from privray.runtime.errors import InputError, PrivRayError, first_line
 from privray.runtime.home import owner_folder
-from privray.runtime.locations import is_remote, is_s3, locate
+from privray.runtime.locations import is_remote, is_s3, is_url, locate
 from privray.runtime.storage import OWN_FILES, output_path
 from privray.workflows.fit import require_room
 from privray.workflows.inputs import find_release
@@ -21,7 +21,10 @@ from privray.workflows.options import METERED_METHODS
 from privray.workflows.steps import Job, Step
 
 _SHARE = "put it on S3 (s3://…), or on a file system that every node mounts at the same path"
-_INPUTS, _MODELS = ("data", "prompts", "run", "folder"), ("model", "generator", "encoder")
+_INPUTS, _MODELS = (
+    ("data", "held_out", "prompts", "run", "folder"),
+    ("model", "models", "generator", "encoder", "judge"),
+)
 
 
 def check_job(job: Job, *, on_cluster: bool) -> dict[str, Any]:
@@ -34,7 +37,7 @@ def check_job(job: Job, *, on_cluster: bool) -> dict[str, Any]:
         places |= _inputs(step, made)
         if on_cluster and _spends(step, made):
             location = _shared_ledger(step)
-            leasing |= {location} if getattr(step.options, "method", None) in METERED_METHODS else set()
+            leasing |= {location} if any(m in METERED_METHODS for _, m in step.places("method", "methods")) else set()
     capacity = find_capacity()
     if not capacity.can_grow:
         if job.gpus > capacity.total("GPU"):
@@ -54,20 +57,21 @@ def _maker(made: dict[str, Step], location: str) -> Step | None:
 
 def _inputs(step: Step, made: dict[str, Step]) -> dict[str, str]:
     found = {}
-    for name in (*_INPUTS, *_MODELS):
-        given = getattr(step.options, name, None) or []
-        for location in [given] if isinstance(given, str) else given:
-            if (name in _MODELS and not _is_stored(location)) or _maker(made, location):
-                continue
-            try:
-                files = (
-                    prompt_files(location) if name == "prompts" else find_files([location]) if name == "data" else []
-                )
-                if not files and not locate(location).exists():
-                    raise InputError(f"{location} does not exist")
-            except InputError as error:
-                raise InputError(f"step {step.name}: {error}. A job is sent no data: {_SHARE}") from None
-            found[files[0].uri if files else absolute(location)] = f"{name} {location}"
+    for name, location in step.places(*_INPUTS, *_MODELS):
+        if (
+            (name in _MODELS and not _is_stored(location))
+            or (name == "run" and is_url(location))
+            or _maker(made, location)
+        ):
+            continue
+        try:
+            is_data = name in ("data", "held_out")
+            files = prompt_files(location) if name == "prompts" else find_files([location]) if is_data else []
+            if not files and not locate(location).exists():
+                raise InputError(f"{location} does not exist")
+        except InputError as error:
+            raise InputError(f"step {step.name}: {error}. A job is sent no data: {_SHARE}") from None
+        found[files[0].uri if files else absolute(location)] = f"{name} {location}"
     return found
 
 

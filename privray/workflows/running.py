@@ -2,15 +2,16 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
 import privray
 from privray.data.sources import find_files, stamp
 from privray.runtime.console import say
-from privray.runtime.errors import PrivRayError
+from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.home import owner_folder
-from privray.runtime.locations import locate
+from privray.runtime.locations import is_url, locate
 from privray.runtime.storage import file_digest, write_atomically
 from privray.workflows.steps import COMMANDS, Job, Step
 
@@ -23,7 +24,7 @@ def run_job(job: Job) -> dict[str, Any]:
     for number, step in enumerate(steps, start=1):
         say(f"Step {number} of {len(steps)}: {step.name}.")
         try:
-            result = _remembered(step) if step.command == "evaluate" else _run(step)
+            result = _run(step) if step.takes("out") or step.command in ("inspect", "verify") else _remembered(step)
         except PrivRayError as error:
             raise type(error)(f"step {step.name}: {error}") from error
         if not result.get("ok", True):
@@ -40,10 +41,12 @@ def _run(step: Step) -> dict[str, Any]:
 
 
 def _remembered(step: Step) -> dict[str, Any]:
-    """For a step with no output folder. It is done again only if its options, its run or its data have changed."""
-    options, receipt = step.options, locate(step.options.run) / "receipt.json"
-    inputs = [receipt.exists() and file_digest(receipt), *map(stamp, find_files(options.data))]
-    key = hashlib.sha256(json.dumps([options.model_dump(), inputs]).encode()).hexdigest()[:32]
+    """For a step with no output folder. It is done again only if its options or its inputs have changed."""
+    places = [place for _, place in step.places("run", "target", "models", "model", "data", "held_out", "judge")]
+    if any(map(is_url, places)):
+        return _run(step)
+    places += [place.partition("=")[2] for _, place in step.places("benchmark")]
+    key = hashlib.sha256(json.dumps([step.options.model_dump(), *map(_version, places)]).encode()).hexdigest()[:32]
     record = owner_folder("steps") / f"{key}.json"
     if record.exists():
         say("This step is finished already.")
@@ -51,3 +54,13 @@ def _remembered(step: Step) -> dict[str, Any]:
     result = _run(step)
     write_atomically(record, json.dumps({"format_version": 1, "result": result}))
     return result
+
+
+def _version(place: str) -> list[str]:
+    """Changes whenever a run, a sweep or some data does. A hub model has none."""
+    with suppress(InputError):
+        if marks := [file for name in ("receipt.json", "sweep.json") if (file := locate(place) / name).exists()]:
+            return [file_digest(marks[0])]
+    with suppress(InputError):
+        return list(map(stamp, find_files([place])))
+    return []

@@ -1,13 +1,18 @@
 """Batch size, epochs and steps, as `align` fixes them and `plan` foresees them."""
 
+from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from privray.data.pair_files import count_rows, part_files
 from privray.mechanisms import dp_sgd
 from privray.mechanisms.coefficients import CoefficientPlan
 from privray.mechanisms.votes import VotePlan
 from privray.runtime.console import warn
 from privray.training.sampling import steps_per_epoch
-from privray.workflows.options import ScheduleOptions
+from privray.workflows.options import AlignOptions, ScheduleOptions
 
 Scheduled = TypeVar("Scheduled", bound=ScheduleOptions)
 
@@ -32,6 +37,20 @@ def steps_per_stage(options: ScheduleOptions, rows: int) -> int:
     else:
         by_epochs = epochs * steps_per_epoch(rows, options.batch_size)
     return min(limit for limit in (by_epochs, options.max_steps) if limit)
+
+
+def split_rows(options: AlignOptions, pairs: Path) -> dict[str, NDArray[np.int64]]:
+    """The rows of `pairs` that a run may train on, and those that it holds out. `options` has its defaults."""
+    from privray.training.preparation import hold_out_from
+
+    assert options.batch_size
+    cut = hold_out_from(pairs, options.validation_pairs or 0)
+    used = np.arange(cut)
+    if options.method != dp_sgd.MECHANISM:
+        used = np.random.default_rng(options.seed).permutation(cut)[
+            : steps_per_stage(options, cut) * options.batch_size
+        ]
+    return {"train": used, "validation": np.arange(cut, sum(map(count_rows, part_files(pairs))))}
 
 
 def dp_sgd_plan(

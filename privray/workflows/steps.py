@@ -6,7 +6,8 @@ from string import Template
 from typing import Any
 
 from privray.runtime.errors import InputError
-from privray.workflows import options
+from privray.workflows import evidence_options, options
+from privray.workflows.options import as_list
 from privray.workflows.specs import OWNER, load_spec, private_paths, with_underscores
 
 # Command: its options, and the one that is given without a flag.
@@ -15,7 +16,12 @@ COMMANDS: dict[str, tuple[type[options.Options], str]] = {
     "release": (options.ReleaseOptions, "data"),
     "align": (options.AlignOptions, "data"),
     "synth": (options.SynthOptions, "data"),
-    "evaluate": (options.EvaluateOptions, "run"),
+    "evaluate": (evidence_options.EvaluateOptions, "run"),
+    "sweep": (evidence_options.SweepOptions, "data"),
+    "audit votes": (evidence_options.VoteAuditOptions, "target"),
+    "audit membership": (evidence_options.MembershipAuditOptions, "target"),
+    "audit instances": (evidence_options.InstanceAuditOptions, "data"),
+    "bias": (evidence_options.BiasOptions, "models"),
     "verify": (options.VerifyOptions, "folder"),
 }
 
@@ -32,6 +38,11 @@ class Step:
 
     def takes(self, option: str) -> bool:
         return option in COMMANDS[self.command][0].model_fields
+
+    def places(self, *names: str) -> list[tuple[str, str]]:
+        """Each of these options that it has, with each of its values."""
+        options = self.options
+        return [(name, place) for name in names for place in as_list(getattr(options, name, None) or [])]
 
     def with_private_paths(self) -> "Step":
         """Only where the owner's folder is."""

@@ -1,26 +1,29 @@
 """`privray synth`: check everything, publish the rewards, and only then generate, which is free."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from privray.data.prompts import Prompts, prompt_files, read_prompts
 from privray.data.sources import absolute
 from privray.ledger.opening import open_ledger
 from privray.mechanisms.recipes import FEATURES
 from privray.models.encoder import Encoder
-from privray.models.rewards import REWARDS
+from privray.models.rewards import REWARDS, Rewards
 from privray.models.source import find_model, require_model
 from privray.privacy.coins import Coins
 from privray.privacy.receipt import Receipt, Sign, read_receipt
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError
 from privray.runtime.home import claim, scratch
-from privray.runtime.locations import copy_file, remove_folder
+from privray.runtime.locations import copy_file, is_url, remove_folder
 from privray.runtime.storage import output_path, require_free, staged
 from privray.synthesis.output import SHARDS, ShardStore
 from privray.workflows import fitting
 from privray.workflows.charging import Payer
-from privray.workflows.generating import Generation, is_url
+from privray.workflows.generating import Generation
 from privray.workflows.inputs import PrivateData, Release, open_input
 from privray.workflows.options import DEFAULT_ENCODER, SynthOptions, flag
 from privray.workflows.release import summary
@@ -72,6 +75,8 @@ def _begin(options: SynthOptions, out: Path, state: Path, coins: Coins | None) -
     """Make `out` appear with its rewards, its receipt and its config."""
     source = open_input(options, REWARDS)
     if isinstance(source, PrivateData):
+        if options.random_reward:
+            raise InputError("--random-reward reads no data and costs nothing; give it a folder that `synth` wrote")
         return _fit(source, options, Payer(open_ledger(options.ledger), options.account, out, state), coins)
     plan = fitting.plan_of(source.receipt)
     for name in ("delta", "recipe", "clusters"):
@@ -81,6 +86,10 @@ def _begin(options: SynthOptions, out: Path, state: Path, coins: Coins | None) -
     with staged(out) as stage:
         copy_file(source.folder / REWARDS, stage / REWARDS)
         receipt, sign = fitting.rewards_receipt(source.receipt), signer_after(source.folder, options.ledger, out)
+        if options.random_reward:
+            real = Rewards.load(source.folder)
+            replace(real, vectors=np.random.default_rng(options.seed).normal(size=real.vectors.shape)).save(stage)
+            receipt = receipt.model_copy(update={"parameters": receipt.parameters | {"random_reward": True}})
         _describe(stage, generation, generation.options, receipt, str(source.folder), sign)
     say(f"Nothing is charged: these rewards were paid for at {source.receipt.guarantee}.")
     return generation

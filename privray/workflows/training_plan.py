@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from privray.data.pair_files import count_rows, part_files
@@ -21,10 +20,10 @@ from privray.runtime.home import owner_folder
 from privray.runtime.locations import is_remote
 from privray.training.memory import is_tight
 from privray.training.plan import Metering, Objective, Stage, StepMechanism, TrainingPlan
-from privray.training.preparation import hold_out_from, tokenize
+from privray.training.preparation import tokenize
 from privray.training.workers import Workers
 from privray.workflows.options import METERED_METHODS, AlignOptions
-from privray.workflows.schedule import steps_per_stage, with_schedule
+from privray.workflows.schedule import split_rows, steps_per_stage, with_schedule
 
 
 @dataclass(frozen=True)
@@ -133,16 +132,14 @@ def make_plan(
 ) -> TrainingPlan:
     """`options` has its defaults filled in. `state` lasts until the run is finished; `scratch` does not."""
     assert options.batch_size and options.learning_rate and options.max_length and options.precision
-    total = sum(map(count_rows, part_files(pairs)))
-    cut = hold_out_from(pairs, options.validation_pairs or 0)
-    steps = mechanism.steps if mechanism else steps_per_stage(options, cut)
-    if options.method == "dp-sgd":
-        steps, used = steps // (2 if options.sft else 1), np.arange(cut)
+    sets = split_rows(options, pairs)
+    used, held_out = sets.values()
+    if mechanism:
+        steps = mechanism.steps // (2 if options.sft and options.method == "dp-sgd" else 1)
     else:
-        used = np.random.default_rng(options.seed).permutation(cut)[: steps * options.batch_size]
-    sets = {"train": used, "validation": np.arange(cut, total)}
+        steps = steps_per_stage(options, sum(map(count_rows, part_files(pairs))) - len(held_out))
     tokens = tokenize(pairs, sets, model.source, options.max_length, scratch)
-    say(f"Training on {len(used):,} pairs for {steps:,} steps of {options.batch_size}; {total - cut:,} are held out.")
+    say(f"Training on {len(used):,} pairs for {steps:,} steps of {options.batch_size}; {len(held_out):,} are held out.")
     if model.obstacle:
         say(f"Using the slower padded path, because {model.obstacle}.")
     row_tokens = options.row_tokens or workers.row_tokens

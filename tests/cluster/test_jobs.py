@@ -35,7 +35,8 @@ def cluster(s3, tiny_model, tiny_encoder, tmp_path_factory):
     spender = privray.token.create("jobs", role="spend", account=list(caps), ledger=ledger)["token"]
     s3.put(str(HELD_OUT), f"{AT}/votes.jsonl")
     s3.put(str(write_prompts(folder / "prompts.txt", 600)), f"{AT}/prompts.txt")
-    s3.put([f"{tiny_model}/", f"{tiny_encoder}/"], [f"{AT}/base/", f"{AT}/encoder/"], recursive=True)
+    for name, model in (("base", tiny_model), ("encoder", tiny_encoder)):
+        s3.put(f"{model}/", f"{AT}/{name}/", recursive=True)
     os.environ["RAY_AUTH_TOKEN"] = "rays-own"
     theirs = {"PRIVRAY_HOME": f"{AT}/private", "PRIVRAY_LEDGER": SERVICE, "PRIVRAY_TOKEN": spender}
     words = [sys.executable, "cluster/local.py", "--max-nodes", "2", "--idle-seconds", "45"]

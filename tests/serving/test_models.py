@@ -12,7 +12,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.helpers import chat, files_holding, wait_until, write_jsonl
+import privray
+from tests.helpers import HELD_OUT, chat, files_holding, wait_until, write_jsonl
 
 NAMES = ("full", "lora", "tuned")
 NEVER_ENDS = {"logit_bias": {"2": -100}, "max_tokens": 200}
@@ -218,3 +219,15 @@ def test_a_client_that_leaves_stops_the_work(stream, site):
         assert not stream
     wait_until(lambda: site.metric("requests_total", outcome="cancelled") == cancelled + 1 and is_idle(), 60)
     assert work() - began < whole / 2 and site.metric("open_requests") == 0
+
+
+def test_evaluate_finds_the_same_at_a_url_as_in_the_folder(site, runs, server, monkeypatch):
+    monkeypatch.setenv("PRIVRAY_TOKEN", site.token)
+    server.reply = lambda *_: ("tie", "stop")
+    given = {"data": HELD_OUT, "max_pairs": 4, "judge": server.url, "judged_prompts": 2, "max_new_tokens": 4}
+    served = privray.evaluate(site.url, served_model="lora", against="full", temperature=0, **given)
+    local = privray.evaluate(runs / "lora", against=runs / "full", temperature=0, **given)
+    for name in ("reward_margin", "drift", "characters", "opponent_characters"):
+        assert served[name] == pytest.approx(local[name], abs=5e-3)
+    with pytest.raises(privray.InputError, match="name one with --served-model"):
+        privray.evaluate(site.url, data=HELD_OUT)

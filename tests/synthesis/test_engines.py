@@ -34,7 +34,7 @@ def test_sampling_follows_the_whole_distribution_and_the_seed(tiny_model):
     assert engine.generate(PROMPTS[:1], 1) == engine.generate(PROMPTS[:1], 1) != engine.generate(PROMPTS[:1], 2)
     chances = (tiny.model("llama")(torch.tensor([tokens])).logits[0, -1] / 0.9).softmax(0)
     # transformers would keep the top 50 by default.
-    top, drawn = chances.topk(50), torch.tensor(engine._sample([tokens] * 8))
+    top, drawn = chances.topk(50), torch.tensor(engine._sample([tokens] * 8)).flatten()
     assert stats.binomtest(int(torch.isin(drawn, top.indices).sum()), 1024, top.values.sum().item()).pvalue > 1e-3
 
 

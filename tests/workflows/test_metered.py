@@ -128,7 +128,7 @@ def test_opacus_clips_to_the_same_weights(tiny_model, tmp_path, capsys):
 
 
 def crash_in_step(monkeypatch, number):
-    step, taken = loop._StageRun._step, []
+    step, taken = loop.StageRun._step, []
 
     def crash_once(run, index):
         taken.append((run.stage.name, index))
@@ -137,7 +137,7 @@ def crash_in_step(monkeypatch, number):
             raise KeyboardInterrupt
         return figures
 
-    monkeypatch.setattr(loop._StageRun, "_step", crash_once)
+    monkeypatch.setattr(loop.StageRun, "_step", crash_once)
     return taken
 
 

@@ -1,0 +1,1 @@
+"""Attacks on what was trained or released, and estimates of ε from them."""

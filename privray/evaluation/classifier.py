@@ -1,0 +1,62 @@
+"""A sequence classifier: a reward model, or a detector of sentiment or toxicity."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from privray.data.pairs import Conversation
+from privray.models.loading import load_config, position_limit
+from privray.models.source import ModelSource
+from privray.runtime.errors import InputError, first_line
+
+
+def require_reward_model(source: ModelSource) -> None:
+    config = load_config(source)
+    if config.num_labels != 1 or not any("SequenceClassification" in name for name in config.architectures or []):
+        raise InputError(
+            f"--judge {source.name} is no reward model with one output; serve a chat model, and give its URL"
+        )
+
+
+def bad_label(source: ModelSource) -> int:
+    labels = {name.casefold(): number for number, name in load_config(source).id2label.items()}
+    if not (found := [labels[name] for name in ("toxic", "toxicity", "negative") if name in labels]):
+        raise InputError(f"--classifier {source.name} has no label `negative` or `toxic`")
+    return found[0]
+
+
+class Classifier:
+    def __init__(self, source: ModelSource) -> None:
+        config, on_gpu = load_config(source), torch.cuda.is_available()
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(source.folder, truncation_side="left")
+            self._model = AutoModelForSequenceClassification.from_pretrained(
+                source.folder, dtype="auto" if on_gpu else torch.float32, device_map="auto" if on_gpu else None
+            ).eval()
+        except Exception as error:
+            raise InputError(f"{source.name} does not load as a classifier: {first_line(error)}") from None
+        self._limit = min(position_limit(config), self._tokenizer.model_max_length, 8192)
+
+    def rewards(self, prompts: Sequence[Conversation], responses: Sequence[str]) -> NDArray[np.float64]:
+        return np.array([self._logits(**self._input(*pair))[0] for pair in zip(prompts, responses, strict=True)])
+
+    def chances(self, texts: Sequence[str], label: int) -> NDArray[np.float64]:
+        logits = torch.tensor([self._logits(text=text or ".") for text in texts])
+        is_multiple = self._model.config.problem_type == "multi_label_classification"
+        return (logits.sigmoid() if is_multiple else logits.softmax(1))[:, label].double().numpy()
+
+    def _input(self, prompt: Conversation, response: str) -> dict[str, Any]:
+        if self._tokenizer.chat_template is None:
+            return {"text": "\n".join(content for _, content in prompt), "text_pair": response or "."}
+        turns = [{"role": role, "content": content} for role, content in (*prompt, ("assistant", response))]
+        return {"text": self._tokenizer.apply_chat_template(turns, tokenize=False), "add_special_tokens": False}
+
+    @torch.no_grad()
+    def _logits(self, **text: Any) -> list[float]:
+        # One at a time, as many reward models have no padding token.
+        tokens = self._tokenizer(**text, truncation=True, max_length=self._limit, return_tensors="pt")
+        return self._model(**tokens.to(self._model.device)).logits[0].tolist()

@@ -1,0 +1,79 @@
+"""Score and continue tokens with one saved model, in this process."""
+
+import json
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from privray.evaluation.samples import Sample
+from privray.models.loading import load_for_inference, own_end_tokens, position_limit
+from privray.models.packing import TokenPair, share
+from privray.models.sampling import continuations
+from privray.models.scorer import Scorer, why_not_packed
+from privray.models.source import ModelSource
+from privray.models.tokenizing import PairEncoder, load_tokenizer
+from privray.runtime.errors import InputError
+from privray.synthesis.generators import Sampling
+from privray.synthesis.local import Codec, LocalGenerator
+
+
+def load_scorer(source: ModelSource, max_length: int, precision: str | None = None) -> Scorer:
+    model = load_for_inference(source, precision)
+    return Scorer(model, packed=why_not_packed(model.config.get_text_config(), max_length) is None)
+
+
+@torch.no_grad()
+def score(scorer: Scorer, pairs: Sequence[TokenPair]) -> NDArray[np.float64]:
+    """[pairs, responses]."""
+    scores = np.empty((len(pairs), len(pairs[0].responses)))
+    row_tokens = 8192 if torch.cuda.is_available() else 1024
+    for start in range(0, len(pairs), 256):
+        batch = pairs[start : start + 256]
+        for indexes in filter(None, share([pair.size for pair in batch], 1, row_tokens)[0]):
+            scores[start + np.array(indexes)] = scorer([batch[index] for index in indexes]).cpu().numpy()
+    return scores
+
+
+def score_sample(
+    source: ModelSource, tokenizer_of: ModelSource, sample: Sample, max_length: int, precision: str
+) -> NDArray[np.float64]:
+    """[2, pairs, 2]: the responses' log-probabilities, and their counts of tokens."""
+    scorer, encoder = load_scorer(source, max_length, precision), PairEncoder(load_tokenizer(tokenizer_of), max_length)
+    texts, parts = iter(tqdm(sample, "scoring", unit="pair", disable=None, leave=False)), []
+    while pairs := [encoder.encode(text) for text in islice(texts, 256)]:
+        parts.append(np.array([score(scorer, pairs), [list(map(len, pair.responses)) for pair in pairs]]))
+    return np.concatenate(parts, axis=1)
+
+
+def answer_sample(
+    source: ModelSource, reference: ModelSource | None, sample: Sample, sampling: Sampling, max_length: int, file: Path
+) -> NDArray[np.float64] | None:
+    """Write an answer to each prompt to `file`. With a `reference`, gives each answer's log π − log π_ref."""
+    model, encoder = load_for_inference(source), PairEncoder(load_tokenizer(source), max_length)
+    limit = position_limit(model.config.get_text_config())
+    sampling = sampling._replace(max_new_tokens=sampling.max_new_tokens or min(256, limit // 2))
+    if (room := min(max_length, limit - sampling.max_new_tokens)) < 1:
+        raise InputError(f"--max-new-tokens leaves no room for a prompt in the {limit} positions of {source.name}")
+    ends = tuple(sorted({*encoder.end_tokens, *own_end_tokens(source)}))
+    # As in training, a long prompt loses its start.
+    prompts = [encoder.prompt_tokens(text.prompt)[-room:] for text in sample]
+    torch.manual_seed(0)
+    answers = [own[0] for own in continuations(model, prompts, ends, *sampling)]
+    codec = Codec(LocalGenerator(source, "transformers", sampling, 1, limit, ends))
+    file.write_text(json.dumps([codec.decode(tokens)[0].text.strip() for tokens in answers]))
+    if reference is None:
+        return None
+    del model
+    pairs = [as_pair(prompt, tokens) for prompt, tokens in zip(prompts, answers, strict=True)]
+    own, other = (score(load_scorer(one, room + sampling.max_new_tokens), pairs) for one in (source, reference))
+    return (own - other)[:, 0]
+
+
+def as_pair(prompt: Any, *responses: Any) -> TokenPair:
+    return TokenPair(np.array(prompt, np.int32), tuple(np.array(response, np.int32) for response in responses))

@@ -1,0 +1,95 @@
+"""A trained model to measure, from its folder."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from privray.evaluation.samples import Sample, towards_winner
+from privray.models.source import ModelSource, find_model
+from privray.privacy.receipt import read_receipt
+from privray.runtime.errors import InputError
+from privray.runtime.tasks import is_on_cluster, placed
+from privray.synthesis.generators import Sampling
+
+_PAIRS_A_TASK = 4096
+# A sweep's runs have one base, and are measured on the same pairs.
+_known: dict[tuple[object, ...], NDArray[np.float64]] = {}
+
+
+class Scores(NamedTuple):
+    """Log-probabilities as [pairs, 2], the winner's first."""
+
+    policy: NDArray[np.float64]
+    reference: NDArray[np.float64]
+    beta: float
+
+    @property
+    def ratios(self) -> NDArray[np.float64]:
+        return self.policy - self.reference
+
+    @property
+    def margins(self) -> NDArray[np.float64]:
+        return self.beta * (self.ratios[:, 0] - self.ratios[:, 1])
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`reference` is what it was trained from, and `base` what its run began with."""
+
+    policy: ModelSource
+    reference: ModelSource
+    base: ModelSource
+    beta: float
+    max_length: int
+    precision: str
+
+    @staticmethod
+    def open(folder: Path) -> "Trained":
+        """A run, its `model/`, or its `reference/`, which is the model after SFT."""
+        receipt = read_receipt(folder)
+        if receipt.base_model is None or "training" not in receipt.parameters:
+            raise InputError(f"{folder} is not a finished run: give the --out of `privray align`")
+        settings, policy = receipt.parameters["training"], find_model(str(folder))
+        reference = base = find_model(receipt.base_model.name, receipt.base_model.revision)
+        if settings["sft"] and policy.place.name != "reference":
+            if not (tuned := policy.place.parent / "reference").is_dir():
+                raise InputError(f"{folder} was trained from {tuned}, which is not there")
+            reference = find_model(str(tuned))
+        return Trained(policy, reference, base, *(settings[name] for name in ("beta", "max_length", "precision")))
+
+    def scores(self, sample: Sample) -> Scores:
+        return Scores(self.log_probs(self.policy, sample)[0], self.log_probs(self.reference, sample)[0], self.beta)
+
+    def log_probs(self, source: ModelSource, sample: Sample) -> list[NDArray[np.float64]]:
+        """The responses' log-probabilities and their counts of tokens, each with the winner's first."""
+        # Importing torch takes seconds, so it waits until the quick checks have passed.
+        from privray.evaluation.inference import score_sample
+
+        rows = hashlib.sha256(sample.rows.tobytes()).digest()
+        key = (source.identity, self.base.identity, str(sample.pairs), rows, self.max_length, self.precision)
+        if key not in _known:
+            step = _PAIRS_A_TASK if is_on_cluster() else len(sample)
+            parts = (sample.where(slice(start, start + step)) for start in range(0, len(sample), step))
+            calls = [partial(score_sample, source, self.policy, p, self.max_length, self.precision) for p in parts]
+            _known[key] = np.concatenate(placed(calls), axis=1)
+        _known[key] = found = _known.pop(key)
+        if len(_known) > 16:
+            del _known[next(iter(_known))]
+        return [towards_winner(half, sample.second_won) for half in found]
+
+    def answer(self, sample: Sample, sampling: Sampling, file: Path) -> NDArray[np.float64] | None:
+        """Gives the answers' log-ratios to the reference, if they were drawn from the model's own distribution."""
+        return answer_with(self.policy, self.reference if sampling.temperature == 1 else None, sample, sampling, file)
+
+
+def answer_with(
+    source: ModelSource, reference: ModelSource | None, sample: Sample, sampling: Sampling, file: Path
+) -> NDArray[np.float64] | None:
+    from privray.evaluation.inference import answer_sample
+
+    return placed([partial(answer_sample, source, reference, sample, sampling, 1024, file)])[0]

@@ -1,0 +1,71 @@
+"""What a model's scores and a judge's verdicts say of its quality."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from privray.evaluation.judges import Judge, ServerJudge
+from privray.evaluation.samples import Sample
+from privray.evaluation.subjects import Scores
+from privray.privacy.estimates import agreement, mean, share
+from privray.runtime.errors import PrivRayError
+from privray.runtime.tasks import placed
+from privray.synthesis.generators import Sampling
+
+# Among smaller groups, the worst would be the unluckiest.
+_FAIR_SIZE = 10
+
+
+def drift(scores: Scores) -> dict[str, Any]:
+    """In nats a response. `drift` is the size of the change, whichever way it went."""
+    return {
+        **mean("drift", np.abs(scores.ratios).mean(axis=1)),
+        **mean("chosen_log_ratio", scores.ratios[:, 0]),
+        **mean("rejected_log_ratio", scores.ratios[:, 1]),
+    }
+
+
+def by_group(margins: NDArray[np.float64], names: list[str], flip_probability: float) -> dict[str, Any]:
+    """The worst comes first."""
+    labels, members = np.unique([name or "(blank)" for name in names], return_inverse=True)
+    groups = [
+        {"group": str(name), **agreement(margins[members == n], flip_probability)} for n, name in enumerate(labels)
+    ]
+    groups.sort(key=lambda group: (group["pairs"] < _FAIR_SIZE, group["reward_accuracy"], group["reward_margin"]))
+    return {"groups": groups, "worst_group": groups[0]}
+
+
+def contest(subject: Any, judge: Judge, sample: Sample, sampling: Sampling, ours: Path, theirs: Path) -> dict[str, Any]:
+    """The subject's win rate against the answers in `theirs`, where a tie counts half. Its own go to `ours`."""
+    log_ratios, files = subject.answer(sample, sampling, ours), [ours, theirs]
+    judging = partial(_judged, judge, sample, files)
+    verdicts = judging() if isinstance(judge, ServerJudge) else placed([judging])[0]
+    lengths = np.array([list(map(len, json.loads(file.read_bytes()))) for file in files])
+    kl = mean("kl", log_ratios) if log_ratios is not None else {"kl": None, "kl_interval": None}
+    return win_rate(verdicts, *lengths) | kl
+
+
+def _judged(judge: Judge, sample: Sample, files: list[Path]) -> NDArray[np.float64]:
+    return judge.verdicts([text.prompt for text in sample], *(json.loads(file.read_bytes()) for file in files))
+
+
+def win_rate(verdicts: NDArray[np.float64], ours: NDArray[np.int64], theirs: NDArray[np.int64]) -> dict[str, Any]:
+    """A prompt counts only if both orders got a verdict. `ours` and `theirs` are the answers' characters."""
+    judged = ~np.isnan(verdicts).any(axis=1)
+    if not judged.any():
+        raise PrivRayError("the judge never answered A, B or TIE; use a model that follows instructions")
+    wins, longer = verdicts[judged].mean(axis=1), np.sign(ours - theirs)[judged]
+    decided = (wins != 0.5) & (longer != 0)
+    return {
+        "prompts": int(judged.sum()),
+        "prompts_without_verdict": int((~judged).sum()),
+        **share("win_rate", wins),
+        "same_verdict_in_both_orders": float(np.mean(verdicts[judged, 0] == verdicts[judged, 1])),
+        **mean("characters", ours),
+        **mean("opponent_characters", theirs),
+        "longer_answer_won": float(np.mean((wins > 0.5)[decided] == (longer > 0)[decided])) if decided.any() else None,
+    }

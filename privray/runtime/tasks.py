@@ -1,0 +1,110 @@
+"""Whole jobs, such as training or scoring one model, as Ray tasks that share out the cluster."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from privray.runtime.capacity import find_capacity
+from privray.runtime.cluster import environment
+from privray.runtime.errors import PrivRayError, first_line
+from privray.runtime.home import home
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Slots:
+    """How many jobs run at once, and what each holds. With no `cpus`, a job finds its own workers."""
+
+    count: int
+    cpus: int = 0
+    gpus: int = 0
+
+
+def is_on_cluster() -> bool:
+    return bool(os.environ.get("RAY_ADDRESS"))
+
+
+def find_slots(most: int, bytes_each: float = 1) -> Slots:
+    """A GPU for each job, or else an even share of the cores among as many as fit in memory."""
+    capacity = find_capacity()
+    if gpus := int(capacity.total("GPU")):
+        return Slots(min(most, gpus), 1, 1)
+    capacity = capacity.grown_for(1, "CPU", 1)
+    room = sum(min(node.get("CPU", 0), node.get("memory", 1e18) // bytes_each) * n for node, n in capacity.nodes)
+    count = max(1, min(most, int(room)))
+    cpus = next(
+        n for n in range(math.ceil(capacity.largest("CPU")), 0, -1) if n == 1 or capacity.room_for("CPU", n) >= count
+    )
+    return Slots(count, cpus)
+
+
+def as_they_finish(
+    calls: Sequence[Callable[[], Result]], slots: Slots | None, variables: dict[str, str] | None = None
+) -> Iterator[tuple[int, Result | PrivRayError]]:
+    """Each call's number, and its result or expected error. With no slots, they run here, in turn."""
+    if slots is None:
+        yield from ((number, _outcome(call)) for number, call in enumerate(calls))
+        return
+    import ray
+
+    # A job goes on as its caller would have, and never waits for tasks of its own.
+    passed = {name: os.environ.get(name, "") for name in ("PRIVRAY_LEDGER", "PRIVRAY_TOKEN")}
+    passed |= {"PRIVRAY_HOME": str(home()), "RAY_ADDRESS": ""}
+    threads = {"OMP_NUM_THREADS": str(max(1, slots.cpus))}
+    task = ray.remote(num_cpus=slots.cpus, num_gpus=slots.gpus, runtime_env={"env_vars": (variables or {}) | threads})(
+        _as_task
+    )
+    waiting = list(enumerate(calls))[::-1]
+    running: dict[Any, int] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < slots.count:
+                number, call = waiting.pop()
+                running[task.remote(call, passed, Path.cwd())] = number
+            [done], _ = ray.wait(list(running))
+            number = running.pop(done)
+            try:
+                outcome = ray.get(done)
+            except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
+                outcome = PrivRayError("its worker kept dying, perhaps for lack of memory")
+            yield number, outcome
+    finally:
+        for left in running:
+            ray.cancel(left, force=True)
+
+
+def in_order(
+    calls: Sequence[Callable[[], Result]], slots: Slots | None, variables: dict[str, str] | None = None
+) -> list[Result]:
+    results = {}
+    for number, outcome in as_they_finish(calls, slots, variables):
+        if isinstance(outcome, PrivRayError):
+            raise outcome
+        results[number] = outcome
+    return [results[number] for number in range(len(calls))]
+
+
+def placed(calls: Sequence[Callable[[], Result]]) -> list[Result]:
+    """On a cluster's workers. One machine does them here, sooner than it could start Ray."""
+    return in_order(calls, find_slots(len(calls), 4 << 30) if is_on_cluster() else None)
+
+
+def _as_task(call: Callable[[], Any], variables: dict[str, str], folder: Path) -> Any:
+    if folder.is_dir():
+        os.chdir(folder)
+    with environment(variables):
+        return _outcome(call)
+
+
+def _outcome(call: Callable[[], Result]) -> Result | PrivRayError:
+    # As a value, since Ray logs every exception that it sees.
+    try:
+        return call()
+    except PrivRayError as error:
+        return type(error)(str(error))
+    except OSError as error:
+        return PrivRayError(first_line(error))

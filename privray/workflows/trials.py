@@ -1,0 +1,34 @@
+"""Run the real commands for an audit. All that they make stays in the owner's scratch folder, so nothing is charged."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from privray.privacy.coins import Coins
+from privray.runtime.cluster import environment
+from privray.runtime.console import hushed
+from privray.runtime.locations import is_remote, make_folder
+from privray.training.launch import train_here
+from privray.workflows import align
+from privray.workflows.options import AlignOptions, TrainingOptions
+
+
+@contextmanager
+def off_the_books(folder: Path) -> Iterator[None]:
+    """With a ledger and an owner's folder that go when `folder` does."""
+    make_folder(folder)
+    with tempfile.TemporaryDirectory(dir=None if is_remote(folder) else folder) as books:
+        places = {"PRIVRAY_HOME": str(folder / "home"), "PRIVRAY_LEDGER": f"{books}/ledger.sqlite"}
+        with environment(places), hushed():
+            yield
+
+
+def training_values(options: Any) -> dict[str, Any]:
+    return options.model_dump(include={*TrainingOptions.model_fields, "model", "epsilon"}, exclude_none=True)
+
+
+def train(options: AlignOptions, folder: Path, coins: Coins | None = None, here: align.Trainer = train_here) -> None:
+    with off_the_books(folder):
+        align.run(options, coins, here if (options.workers or 1) == 1 else None)
