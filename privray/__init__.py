@@ -1,7 +1,7 @@
 """Align language models with people's preferences without exposing those people.
 
-The public API is the names in `__all__`. Each function but `rewards` mirrors a command: it takes the
-command's flags as keywords and returns what `--json` prints. Everything in the subpackages may change.
+The public API is the names in `__all__`. Each function but `rewards` and `randomize_vote` mirrors a command: it takes
+the command's flags as keywords and returns what `--json` prints. Everything in the subpackages may change.
 """
 
 from importlib import import_module
@@ -19,11 +19,15 @@ __all__ = [
     "bias",
     "budget",
     "evaluate",
+    "federate",
+    "forget",
     "inspect",
     "jobs",
     "plan",
+    "randomize_vote",
     "release",
     "rewards",
+    "scrub",
     "serve",
     "submit",
     "sweep",
@@ -37,5 +41,9 @@ def __getattr__(name: str) -> Any:
     # Workflows load on first use, so that `import privray` never waits for torch or Ray.
     if name not in __all__:
         raise AttributeError(f"module 'privray' has no attribute {name!r}")
+    if name == "randomize_vote":
+        return import_module("privray.mechanisms.collection").randomize_vote
     module = import_module(f"privray.workflows.{name}")
-    return module if name in ("audit", "budget", "jobs", "token") else getattr(module, name)
+    if name in ("audit", "budget", "federate", "jobs", "token"):
+        return module
+    return import_module("privray.workflows.datasets").taking_datasets(getattr(module, name))

@@ -87,6 +87,18 @@ def _release(result: Result) -> Iterator[str]:
     yield from _guarantee(result)
 
 
+def _forget(result: Result) -> Iterator[str]:
+    yield f"Removed {result['removed']:,} rows, and wrote the other {result['pairs']:,} to {result['out']}, for free."
+    for name, title in (
+        ("held_by", "These still hold them; delete or retrain each"),
+        ("may_be_held_by", "These may hold them"),
+    ):
+        if result[name]:
+            yield f"{title}:"
+            yield from (f"  {one['kind']:<8}{one['out']}" for one in result[name])
+    yield "Copies, and anything that the ledger did not sign, cannot be listed."
+
+
 def _synth(result: Result) -> Iterator[str]:
     yield f"Made {result['pairs']:,} pairs from {result['prompts']:,} prompts in {result['out']}."
     yield from (f"  Dropped {count:,} because {reason}." for reason, count in result["dropped"].items())
@@ -160,7 +172,11 @@ def _account(result: Result) -> Iterator[str]:
         yield f"  by unit: {'; '.join(map(_cost, result['totals']))}"
     for charge in result["charges"]:
         yield "  " + "  ".join(
-            [*(charge[key] for key in ("created", "id", "state", "mechanism")), _cost(charge), charge["out"]]
+            [
+                *(charge[key] for key in ("created", "id", "state", "mechanism")),
+                "adds nothing" if charge["extends"] else _cost(charge),
+                charge["out"],
+            ]
         )
 
 
@@ -234,6 +250,7 @@ _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "inspect": _inspect,
     "plan": _plan,
     "release": _release,
+    "forget": _forget,
     "align": _align,
     "synth": _synth,
     **{command: partial(_findings, command) for command in TABLES},

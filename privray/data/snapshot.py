@@ -161,7 +161,7 @@ def _person(annotator: str | None, errors: str = "strict") -> bytes:
     return hashlib.sha256(annotator.encode(errors=errors)).digest()[:8] if annotator else bytes(8)
 
 
-def _exchange(asked: str, said: str) -> bytes:
+def exchange(asked: str, said: str) -> bytes:
     return hashlib.sha256(f"{asked.strip()}\0{said.strip()}".encode()).digest()[:8]
 
 
@@ -188,11 +188,11 @@ class _Buffer:
         if entry.row_id:
             entry.row_id.encode()
         self.hashes += hashlib.sha256(text).digest()[:16]
-        self.hashes += _exchange(contents[-1], first) + _exchange(contents[-1], second) + annotator
+        self.hashes += exchange(contents[-1], first) + exchange(contents[-1], second) + annotator
         for turn in range(1, len(prompt)):
             if roles[turn] == "assistant":
                 self.quoting.append(len(self.votes))
-                self.quoted += _exchange(contents[turn - 1], contents[turn])
+                self.quoted += exchange(contents[turn - 1], contents[turn])
         self.lengths.extend((sum(map(len, contents)), len(first), len(second)))
         self.votes.append(vote)
         self.plain.append(plain)

@@ -71,7 +71,7 @@ class Trained:
         from privray.evaluation.inference import score_sample
 
         rows = hashlib.sha256(sample.rows.tobytes()).digest()
-        key = (source.identity, self.base.identity, str(sample.pairs), rows, self.max_length, self.precision)
+        key = (source.identity, self._template, str(sample.pairs), rows, self.max_length, self.precision)
         if key not in _known:
             step = _PAIRS_A_TASK if is_on_cluster() else len(sample)
             parts = (sample.where(slice(start, start + step)) for start in range(0, len(sample), step))
@@ -81,6 +81,11 @@ class Trained:
         if len(_known) > 16:
             del _known[next(iter(_known))]
         return [towards_winner(half, sample.second_won) for half in found]
+
+    @property
+    def _template(self) -> bytes:
+        file = self.policy.tokenizer_folder / "chat_template.jinja"
+        return file.read_bytes() if file.exists() else b""
 
     def answer(self, sample: Sample, sampling: Sampling, file: Path) -> NDArray[np.float64] | None:
         """Gives the answers' log-ratios to the reference, if they were drawn from the model's own distribution."""

@@ -10,7 +10,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_r
 from privray.ledger.accounts import Account, Charge, ConflictError, MissingError
 from privray.ledger.tokens import Role, Token
 from privray.privacy.guarantee import Guarantee
-from privray.privacy.receipt import Cost
+from privray.privacy.receipt import Cost, Receipt
 from privray.privacy.signatures import Signature
 from privray.runtime.errors import BudgetError, InputError, PrivRayError, first_line
 
@@ -84,6 +84,10 @@ class RemoteLedger:
 
     def sign(self, document: dict[str, Any], output: str) -> Signature:
         return Signature(**self._call("POST", "signatures", json={"receipt": document, "out": output}))
+
+    def receipts(self) -> list[tuple[int, str, Receipt]]:
+        found = self._call("GET", "receipts")["receipts"]
+        return [(one["number"], one["out"], Receipt.model_validate(one["receipt"])) for one in found]
 
     def history(self, account: str | None = None) -> list[dict[str, Any]]:
         return self._call("GET", "history", params={"account": account} if account else {})["events"]

@@ -29,15 +29,19 @@ _ROUND_UP = 1 + 1e-12
 
 @dataclass(frozen=True)
 class VotePlan:
-    """The one description that both the coins and the receipt are made from."""
+    """The one description that both the coins and the receipt are made from.
+
+    With `by_collector`, the votes were flipped as they were cast, and are not flipped again.
+    """
 
     epsilon: float
     max_per_annotator: int | None = None
     ties: str = "coin"
+    by_collector: bool = False
 
     @staticmethod
     def from_parameters(epsilon: float, parameters: dict[str, Any]) -> "VotePlan":
-        return VotePlan(epsilon, parameters["max_per_annotator"], parameters["ties"])
+        return VotePlan(epsilon, parameters["max_per_annotator"], parameters["ties"], "randomized_by" in parameters)
 
     @property
     def guarantee(self) -> Guarantee:
@@ -58,7 +62,7 @@ class VotePlan:
             "flip_probability": self.flip_probability,
             "max_per_annotator": self.max_per_annotator,
             "ties": self.ties,
-        }
+        } | ({"randomized_by": "the collector"} if self.by_collector else {})
 
     def protected(self) -> str:
         odds = f"by more than a factor of e^{self.epsilon:g} = {math.exp(self.epsilon):.3g}"
@@ -75,6 +79,11 @@ class VotePlan:
             limits.append("A person who cast several votes: k votes together are protected at k times ε.")
         else:
             limits.append("Who took part, and which pairs they were shown.")
+        if self.by_collector:
+            limits.append(
+                "Any vote that was not randomized as stated. PrivRay did not toss these coins, and takes the "
+                "collector's word for them. Whoever holds the collector's key can undo them."
+            )
         if self.ties == "drop":
             limits.append("Which rows were ties: they were left out, which anyone with the input's text can see.")
         if quoted_rows:
@@ -91,6 +100,12 @@ def epsilon_of(parameters: dict[str, Any]) -> float:
     return (parameters["max_per_annotator"] or 1) * abs(math.log1p(-flip) - math.log(flip))
 
 
+def joint_guarantee(releases: list[Guarantee]) -> Guarantee:
+    """Their sum, since nothing shows that a vote, or a person, is in only one of them."""
+    unit = releases[0].unit if len({one.unit for one in releases}) == 1 else Unit.VOTE
+    return sum((Guarantee(unit, one.epsilon) for one in releases), Guarantee(unit))
+
+
 def break_ties(votes: NDArray[np.int8], coins: Coins) -> NDArray[np.bool_]:
     """Whether the second response won, with a fair coin for each tie."""
     return np.where(votes == Vote.TIE, coins.toss("tie", len(votes), 0.5), votes == Vote.SECOND)
@@ -98,6 +113,8 @@ def break_ties(votes: NDArray[np.int8], coins: Coins) -> NDArray[np.bool_]:
 
 def randomize(votes: NDArray[np.int8], plan: VotePlan, coins: Coins) -> NDArray[np.bool_]:
     """Each position has coins of its own, so repeats of one text do not show whether they agreed."""
+    if plan.by_collector:
+        return votes == Vote.SECOND
     return break_ties(votes, coins) ^ coins.toss("flip", len(votes), plan.flip_probability * _ROUND_UP)
 
 

@@ -30,6 +30,7 @@ class ModelSource:
     revision: str
     place: Path
     base: "ModelSource | None" = None
+    chat_template: str | None = None
 
     @property
     def folder(self) -> Path:
@@ -72,12 +73,19 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
         if revision not in (None, source.revision):
             raise InputError(f"the weights in {place} are no longer revision {revision}")
     else:
+        name, revision = _pinned(name, revision)
         folder = _download(name, revision)
         source = ModelSource(name, folder.name, folder)
     if (folder / ADAPTER_CONFIG).exists():
         adapter = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
         return replace(source, base=find_model(adapter["base_model_name_or_path"], adapter.get("revision")))
     return source
+
+
+def _pinned(name: str, revision: str | None) -> tuple[str, str | None]:
+    """NAME@REVISION pins any hub model, also one that has no --revision of its own."""
+    plain, _, pin = name.partition("@")
+    return plain, revision or pin or None
 
 
 def _stored(name: str) -> Path | None:
@@ -104,7 +112,7 @@ def _digest(folder: Path, place: Path) -> str:
 
 def require_model(name: str, revision: str | None) -> Path:
     """Refuse an unknown model at once, without waiting for its weights. Gives the folder of its config."""
-    return _stored(name) or _snapshot(name, revision, _CONFIGS)
+    return _stored(name) or _snapshot(*_pinned(name, revision), _CONFIGS)
 
 
 def _download(name: str, revision: str | None) -> Path:

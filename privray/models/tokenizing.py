@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import AutoTokenizer
 
 from privray.data.pairs import Comparison, Conversation
@@ -31,6 +31,7 @@ def load_tokenizer(source: ModelSource) -> Any:
         raise InputError(f"model {source.name!r} has no usable tokenizer: {first_line(error)}") from None
     if tokenizer.eos_token is None or not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"model {source.name!r} has no tokenizer with a vocabulary and an end token")
+    tokenizer.chat_template = source.chat_template or tokenizer.chat_template
     if tokenizer.chat_template is None:
         adds_start = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         tokenizer.chat_template = ("{{ bos_token }}" if adds_start else "") + _PLAIN_TEMPLATE
@@ -47,7 +48,9 @@ class PairEncoder:
         controls |= set(tokenizer.all_special_tokens)
         self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))))
         self._fence = secrets.token_hex(16)
-        after_reply = self._render((("user", "?"), ("assistant", self._fence))).partition(self._fence)[2]
+        _, reply, after_reply = self._render((("user", "?"), ("assistant", self._fence))).partition(self._fence)
+        if not reply:
+            raise InputError("the chat template leaves out the assistant's reply")
         closers = self._control.findall(after_reply)
         self._added_ending = "" if closers else tokenizer.eos_token
         self._endings = (tokenizer.eos_token, *closers)
@@ -95,6 +98,8 @@ class PairEncoder:
         chat = [{"role": role, "content": content} for role, content in turns]
         try:
             return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=add_generation_prompt)
+        except TemplateSyntaxError as error:
+            raise InputError(f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
         except TemplateError:
             roles = [role for role, _ in turns]
             if roles[:2] == ["system", "user"]:

@@ -97,13 +97,13 @@ def publish(stage: Path, out: Path) -> None:
     _sync(out.parent)
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
+    content = content.encode() if isinstance(content, str) else content
     if is_remote(path):
         # An object appears whole.
-        path.write_bytes(text.encode())
+        path.write_bytes(content)
         return
-    stage = partial_path(path)
-    stage.write_text(text, encoding="utf-8")
+    (stage := partial_path(path)).write_bytes(content)
     publish(stage, path)
 
 

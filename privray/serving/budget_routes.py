@@ -185,6 +185,13 @@ def sign_receipt(token: Spender, body: ToSign, ledger: Books) -> Json:
     return asdict(ledger.sign(body.receipt, body.out))
 
 
+@router.get("/receipts")
+def list_receipts(token: Anyone, ledger: Books) -> Json:
+    """What was signed for the accounts that the token may see, without the files' digests."""
+    signed = (one for one in ledger.receipts() if token.sees(one[2].account))
+    return {"receipts": [{"number": n, "out": out, "receipt": r.model_dump(mode="json")} for n, out, r in signed]}
+
+
 @router.get("/public-key", dependencies=[ANYONE])
 def public_key(ledger: Books) -> Json:
     return {"public_key": ledger.public_key()}

@@ -11,6 +11,7 @@ from fastapi.responses import FileResponse, HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.concurrency import run_in_threadpool
 
+from privray.ledger import erasures
 from privray.ledger.names import Name
 from privray.privacy.receipt import Receipt
 from privray.reports.pages import settings_of
@@ -59,7 +60,13 @@ async def account(request: Request, name: Annotated[Name, Query()]) -> HTMLRespo
         if ledger is None:
             raise InputError("the budget service is not running here")
         made = views.lineage(ledger.receipts(account=name))
-        return {"account": ledger.account(name), "made": made, "events": ledger.history(name)}
+        found = ledger.account(name)
+        erased = (
+            erasures.erasures(ledger.receipts(), name)
+            if any(c.mechanism == erasures.MECHANISM for c in found.charges)
+            else []
+        )
+        return {"account": found, "made": made, "erased": erased, "events": ledger.history(name)}
 
     return await _page(request, "account", read)
 

@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.ticker import MaxNLocator
 
 from privray.ledger.accounts import Account
+from privray.ledger.erasures import edition_of
 from privray.privacy.receipt import Receipt
 
 
@@ -57,7 +58,7 @@ def lineage(signed: list[tuple[int, str, Receipt]]) -> dict[str, list[Node]]:
         sources = [parent for parent in receipt.parents if parent.charge_id == receipt.charge_id]
         parent = nodes.get(sources[0].model_dump_json()) if sources else None
         nodes[identity] = Node(number, output, receipt)
-        (parent.children if parent else roots.setdefault(receipt.charge_id, [])).append(nodes[identity])
+        (parent.children if parent else roots.setdefault(edition_of(receipt), [])).append(nodes[identity])
     return roots
 
 

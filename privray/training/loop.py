@@ -173,7 +173,7 @@ class StageRun:
             return objectives.sft_loss(log_probs, torch.tensor(lengths, device=self.device))
         second_won = torch.tensor(self.train_set.second_won[rows], device=self.device)
         h = objectives.margins(log_probs, self.reference[rows], second_won, self.plan.beta)
-        return self.method.preference_losses(h, second_won)
+        return self.method.preference_losses(h, second_won, rows)
 
     def _validate(self) -> dict[str, Any]:
         held_out = self.validation_set

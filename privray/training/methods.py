@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -40,11 +41,22 @@ class Method:
         """Every row that the stage trains on, once, in the batch that first takes it."""
         return map(self.batch, range(1, steps_per_epoch(self.rows, self.plan.batch_size) + 1))
 
-    def preference_losses(self, h: Tensor, second_won: Tensor) -> Tensor:
+    def preference_losses(self, h: Tensor, second_won: Tensor, rows: NDArray[np.int64]) -> Tensor:
         if self.stage.objective == "dpo":
             return objectives.dpo_loss(h)
         loss = objectives.unbiased_loss if self.stage.objective == "unbiased" else objectives.likelihood_loss
-        return loss(h, self.plan.flip_probability)
+        if self.plan.row_flips is None:
+            return loss(h, self.plan.flip_probability)
+        flips = torch.from_numpy(self.plan.row_flips[rows]).to(h)
+        if self.stage.objective == "likelihood":
+            return loss(h, flips)
+        # Undoing the flips makes the noisiest rows the loudest, so each is weighted by the information that it keeps.
+        return loss(h, flips) * (1 - 2 * flips) ** 2 / self._mean_information
+
+    @cached_property
+    def _mean_information(self) -> float:
+        assert self.plan.row_flips is not None
+        return float(np.mean((1 - 2 * self.plan.row_flips) ** 2))
 
     def set_gradient(self, step: int, pairs: Sequence[TokenPair], losses: Losses) -> dict[str, float]:
         total = torch.zeros((), device=self.model.device)
@@ -74,7 +86,7 @@ class PerturbedCoefficients(Method):
         self._draws = self._noise(f"coefficients/{step}")
         return super().set_gradient(step, pairs, losses)
 
-    def preference_losses(self, h: Tensor, second_won: Tensor) -> Tensor:
+    def preference_losses(self, h: Tensor, second_won: Tensor, rows: NDArray[np.int64]) -> Tensor:
         """Worth DPO's loss, but with the perturbed coefficient for its slope along the text-ordered margin."""
         assert isinstance(self.stage.mechanism, CoefficientPlan)
         sign = torch.where(second_won, -1.0, 1.0)

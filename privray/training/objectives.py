@@ -1,7 +1,5 @@
 """Each objective once: log-probabilities in, one loss for each pair out. No model, trainer or Ray."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -18,7 +16,7 @@ def dpo_loss(h: Tensor) -> Tensor:
     return -logsigmoid(h)
 
 
-def unbiased_loss(h: Tensor, flip_probability: float) -> Tensor:
+def unbiased_loss(h: Tensor, flip_probability: float | Tensor) -> Tensor:
     """PrivDPO (Jiang et al. 2026): over the flip, its expected gradient is DPO's on the true vote.
 
     This is cross-entropy against the target (1 − p)/(1 − 2p), which is 1.582 at ε = 1. It has no
@@ -28,10 +26,10 @@ def unbiased_loss(h: Tensor, flip_probability: float) -> Tensor:
     return dpo_loss(h) - (target - 1) * h
 
 
-def likelihood_loss(h: Tensor, flip_probability: float) -> Tensor:
+def likelihood_loss(h: Tensor, flip_probability: float | Tensor) -> Tensor:
     """−log P(released vote), when the true vote follows Bradley–Terry. Bounded by −log p."""
-    kept = math.log1p(-flip_probability) + logsigmoid(h)
-    return -torch.logaddexp(kept, math.log(flip_probability) + logsigmoid(-h))
+    flips = torch.as_tensor(flip_probability, dtype=torch.float64)
+    return -torch.logaddexp((-flips).log1p().to(h) + logsigmoid(h), flips.log().to(h) + logsigmoid(-h))
 
 
 def sft_loss(log_probs: Tensor, lengths: Tensor) -> Tensor:

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from privray.mechanisms.coefficients import CoefficientPlan
 from privray.mechanisms.dp_sgd import DpSgdPlan
 from privray.models.source import ModelSource
@@ -66,6 +69,8 @@ class TrainingPlan:
     activation_checkpointing: bool
     checkpoint_every: int | None
     metering: Metering | None = None
+    # In a mixture, each training row's flip probability. `flip_probability` is then the held-out rows' mean.
+    row_flips: NDArray[np.float64] | None = None
 
     def stages_left(self) -> list[Stage]:
         return [stage for stage in self.stages if not is_occupied(stage.output)]

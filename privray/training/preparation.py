@@ -19,13 +19,12 @@ from privray.runtime.shards import map_shards
 DIRECT_PAIRS = 20_000
 
 
-def hold_out_from(pairs: Path, wanted: int) -> int:
+def hold_out_from(parts: list[Path], wanted: int) -> int:
     """The row where the held-out tail starts.
 
     Rows are in the order of their text's hash, so the tail is a random sample that no vote chose.
     It grows to take in all the repeats of its first text.
     """
-    parts = part_files(pairs)
     sizes = [count_rows(part) for part in parts]
     cut, before = sum(sizes) - wanted, 0
     for part, size in zip(parts, sizes, strict=True):

@@ -10,6 +10,7 @@ from privray.ledger.opening import open_ledger
 from privray.models.source import ModelSource, find_model, require_model
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit
+from privray.privacy.receipt import read_receipt
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import claim, scratch
@@ -17,12 +18,13 @@ from privray.runtime.locations import remove_folder
 from privray.runtime.storage import is_occupied, output_path, require_free
 from privray.training.launch import launch
 from privray.training.plan import TrainingPlan
+from privray.training.sinks import reporting, require_sinks
 from privray.training.workers import Workers, find_workers, this_process
-from privray.workflows import metered, release
+from privray.workflows import metered, mixing, release
 from privray.workflows.charging import Payer
-from privray.workflows.inputs import PrivateData, Release, holds_pairs, open_input
+from privray.workflows.inputs import PrivateData, Release, are_several_releases, holds_pairs, open_input
 from privray.workflows.lineage import inherited_receipts
-from privray.workflows.options import METERED_METHODS, AlignOptions
+from privray.workflows.options import METERED_METHODS, AlignOptions, TrainingOptions
 from privray.workflows.resuming import is_unfinished_run, saved_options
 from privray.workflows.sealing import run_summary, seal_run
 from privray.workflows.unprotected import publish_unprotected, stage_true_votes
@@ -44,6 +46,7 @@ def align(data: Any, **options: Any) -> dict[str, Any]:
 def run(options: AlignOptions, coins: Coins | None = None, here: Trainer | None = None) -> dict[str, Any]:
     """`coins` is for tests. Left out, the key comes from the operating system. `here` stands in for Ray Train."""
     out = output_path(options.out)
+    require_sinks(options.report_to)
     with claim(out) as state, scratch() as temporary:
         if options.resume and is_occupied(out):
             options = saved_options(options, out)
@@ -58,7 +61,7 @@ def run(options: AlignOptions, coins: Coins | None = None, here: Trainer | None 
             require_free(out)
             options, model, workers, secrets = _begin(options, out, state, temporary, coins, here)
         _train(options, model, workers, secrets, out, state, temporary, coins, here)
-    return run_summary(out)
+    return release.summary(out, read_receipt(out)) if is_unfinished_run(out) else run_summary(out)
 
 
 def _check(
@@ -74,7 +77,8 @@ def _begin(
     options: AlignOptions, out: Path, state: Path, temporary: Path, coins: Coins | None, here: Trainer | None
 ) -> "tuple[AlignOptions, CheckedModel, Workers, PrivatePairs | None]":
     """Check all that can fail, then pay and make `out` appear with its receipt, its config and any release."""
-    source = open_input(options)
+    several = mixing.open_several(options) if are_several_releases(options.data) else []
+    source = several[0] if several else open_input(options)
     if isinstance(source, Release):
         # Synthetic votes have no flips, so on them all three are plain DPO.
         if options.method not in _FROM_RELEASES and not (source.is_synthetic and options.method == "dpo"):
@@ -87,7 +91,8 @@ def _begin(
         payer.precheck(Guarantee(Unit.NONE) if options.method == "dpo" else metered.least_cost(options))
     require_model(options.model, options.revision)
     if isinstance(source, Release):
-        role_orders, count = source.role_orders(), source.receipt.parameters["pairs"]
+        role_orders = {order for one in several or [source] for order in one.role_orders()}
+        count = sum(one.receipt.parameters["pairs"] for one in several or [source])
     else:
         pairs = source.read(temporary)
         role_orders, count = pairs.snapshot.role_orders, metered.public_count(options, pairs)
@@ -99,7 +104,9 @@ def _begin(
 
     options = with_defaults(options, model, count, workers)
     _forget_training(state)
-    if isinstance(source, Release):
+    if several:
+        mixing.publish_mixture(several, options, out)
+    elif isinstance(source, Release):
         release.publish_again(source, options, out, coins)
     elif options.method == "dpo":
         publish_unprotected(source, pairs, options, payer)
@@ -124,10 +131,12 @@ def _train(
     from privray.workflows.training_plan import make_plan
 
     pairs, flip_probability, mechanism, metering = temporary / PAIRS, 0.0, None, None
+    row_flips = None
     hides_votes = options.method not in ("dpo", "dp-sgd")
     if secrets is None:
         released = Release.open(out)
         pairs, flip_probability, hides_votes = released.pairs, released.flip_probability, not released.is_synthetic
+        row_flips = released.flip_probabilities() if released.mixed else None
     elif options.method == "dpo":
         stage_true_votes(secrets, state, temporary)
     else:
@@ -138,6 +147,7 @@ def _train(
         workers,
         pairs=pairs,
         flip_probability=flip_probability,
+        row_flips=row_flips,
         sft="sft-both" if hides_votes else "sft-chosen",
         out=out,
         state=state,
@@ -145,10 +155,18 @@ def _train(
         mechanism=mechanism,
         metering=metering,
     )
-    if here:
-        here(plan)
-    elif plan.stages_left():
-        launch(plan, workers, temporary)
+    receipt = read_receipt(out).model_dump(mode="json", include={"unit", "epsilon", "delta", "charge_id"})
+    settings = options.model_dump(
+        include={*TrainingOptions.model_fields, "model"} - {"chat_template"}, exclude_none=True
+    )
+    with reporting(options.report_to, plan.metrics_file, settings | receipt, live=options.method != "dp-sgd"):
+        if here:
+            here(plan)
+        elif plan.stages_left():
+            launch(plan, workers, temporary)
+    if not is_occupied(plan.stages[-1].output):
+        # A silo trains a model that its coordinator publishes.
+        return
     remove_folder(plan.checkpoints)
     seal_run(out, options, model.source, plan)
     _forget_training(state)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from privray.data.pair_files import PAIRS, part_files, read_part
 from privray.data.reader import Reader
 from privray.data.selection import PrivatePairs, select
@@ -73,8 +76,9 @@ class Release:
         if problems := outer.file_problems(folder, under=needed):
             raise InputError(f"{folder} does not match its receipt: {problems[0]}")
         release = Release(folder, receipt)
-        if abs(release.flip_probability - receipt.parameters.get("flip_probability", 0)) > 1e-12:
-            raise InputError(f"{folder} has a receipt whose ε is not that of its flip rate")
+        for one in release.mixed or [release]:
+            if abs(one.flip_probability - one.receipt.parameters.get("flip_probability", 0)) > 1e-12:
+                raise InputError(f"{folder} has a receipt whose ε is not that of its flip rate")
         require_unedited(folder)
         return release
 
@@ -87,12 +91,28 @@ class Release:
         return self.receipt.mechanism == dpprefsyn.MECHANISM
 
     @property
+    def mixed(self) -> list["Release"]:
+        """The releases that a run on several has side by side."""
+        return [Release(self.folder, one) for one in self.receipt.parents if "releases" in self.receipt.parameters]
+
+    @property
     def plan(self) -> votes.VotePlan:
+        if self.mixed:
+            raise InputError(f"{self.folder} mixes several releases, with no one ε; use each of those instead")
         return votes.VotePlan.from_parameters(self.receipt.epsilon or 0, self.receipt.parameters)
 
     @property
     def flip_probability(self) -> float:
+        """A mixture's is the mean."""
+        if self.mixed:
+            return float(self.flip_probabilities().mean())
         return 0.0 if self.is_synthetic else self.plan.flip_probability
+
+    def flip_probabilities(self) -> NDArray[np.float64]:
+        """For each row of a mixture."""
+        return np.repeat(
+            [one.flip_probability for one in self.mixed], [one.receipt.parameters["pairs"] for one in self.mixed]
+        )
 
     def role_orders(self) -> set[tuple[str, ...]]:
         """Those of its first file."""
@@ -112,6 +132,10 @@ def holds_pairs(folder: Path) -> bool:
     return any(name.startswith(_PAIRS) for name in read_receipt(folder).files)
 
 
+def are_several_releases(locations: list[str]) -> bool:
+    return len(set(locations)) > 1 and all(find_release([location]) for location in locations)
+
+
 def find_release(locations: list[str], needed: str = _PAIRS) -> Release | None:
     folders = [locate(location) for location in locations if "://" not in location or is_s3(location)]
     if partial := next(filter(is_partial, folders), None):
@@ -119,7 +143,7 @@ def find_release(locations: list[str], needed: str = _PAIRS) -> Release | None:
     if not any(map(has_receipt, folders)):
         return None
     if len(locations) > 1:
-        raise InputError("give one release on its own, not together with other data")
+        raise InputError("give one release on its own; only `align` takes several, and never with other data")
     return Release.open(folders[0], needed)
 
 

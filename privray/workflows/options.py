@@ -4,6 +4,7 @@ They live apart from the workflows so that `--help` and a usage error never wait
 """
 
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -22,6 +23,19 @@ def as_list(value: Any) -> Any:
 
 def _as_flag_text(value: Any) -> Any:
     return ",".join(f"{key}={item}" for key, item in value.items()) if isinstance(value, dict) else value
+
+
+def _as_template(value: Any) -> Any:
+    """The text itself, so that `config.yaml` repeats the run without the file."""
+    if not isinstance(value := _as_text(value), str) or "{{" in value:
+        return value
+    try:
+        text = Path(value).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError):
+        raise ValueError(f"{value} is not a readable UTF-8 file") from None
+    if "{{" not in text:
+        raise ValueError(f"{value} is not a Jinja template")
+    return text
 
 
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
@@ -118,8 +132,25 @@ class SpendingOptions(ReadingOptions, LedgerOptions):
 
 
 class ReleaseOptions(SpendingOptions):
-    epsilon: Epsilon = Field(description="the privacy budget ε")
+    extend: Location | None = Field(None, description="an earlier release: only rows that are new to it get coins")
+    already_randomized: bool | None = Field(None, description="the votes were randomized at ε as they were cast")
     resume: bool = Field(False, description="succeed if --out is finished; an unfinished one goes on anyway")
+
+    @model_validator(mode="after")
+    def _a_first_release_needs_an_epsilon(self) -> Self:
+        if not (self.epsilon or self.extend):
+            raise ValueError("--epsilon is required")
+        return self
+
+
+class ForgetOptions(LedgerOptions):
+    release: Location = Field(description="a release that was made with --annotator-column")
+    annotator: Annotated[
+        list[Annotated[str, Field(pattern=r"\S", coerce_numbers_to_str=True)]],
+        BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+        Field(min_length=1),
+    ] = Field(description="the id of a person to leave out")
+    out: Location = Field(description="a new or empty folder, or an s3:// URI")
 
 
 class ScheduleOptions(Options):
@@ -157,6 +188,9 @@ class PlanOptions(ScheduleOptions):
 
 class TrainingOptions(ScheduleOptions):
     revision: str | None = Field(None, description="the hub model's branch, tag or commit")
+    chat_template: Annotated[str, BeforeValidator(_as_template)] | None = Field(
+        None, description="a Jinja file, to use in place of the model's own chat template"
+    )
     loss: Literal["unbiased", "likelihood"] | None = Field(None, description="privdpo's (default: unbiased)")
     clip_norm: Annotated[Positive, _between(1e-6, 1e6)] | None = Field(
         None, description="dp-sgd's bound on one pair's gradient (default: 0.1)"
@@ -186,6 +220,7 @@ class TrainingOptions(ScheduleOptions):
 class AlignOptions(TrainingOptions, SpendingOptions):
     model: Location = Field(description="a hub name, a model's folder or a run's folder")
     checkpoint_every: Count | None = Field(None, description="steps between checkpoints (default: 10 minutes)")
+    report_to: Words = Field([], description="send the public metrics to tensorboard[=DIR], mlflow[=URI] or wandb")
     resume: bool = Field(False, description="go on with the run in --out, at no new cost")
 
     @model_validator(mode="after")

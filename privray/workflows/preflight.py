@@ -22,7 +22,7 @@ from privray.workflows.steps import Job, Step
 
 _SHARE = "put it on S3 (s3://…), or on a file system that every node mounts at the same path"
 _INPUTS, _MODELS = (
-    ("data", "held_out", "prompts", "run", "folder"),
+    ("data", "held_out", "extend", "prompts", "run", "folder"),
     ("model", "models", "generator", "encoder", "judge"),
 )
 
@@ -83,7 +83,7 @@ def _spends(step: Step, made: dict[str, Step]) -> bool:
     if not step.takes("account"):
         return False
     data = step.options.data
-    return not _maker(made, data[0]) and find_release(data, needed="") is None
+    return not _maker(made, data[0]) and find_release(data[:1], needed="") is None
 
 
 def _shared_ledger(step: Step) -> str:

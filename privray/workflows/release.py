@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from privray.data.pair_files import PAIRS
+from privray.data.pairs import Vote
 from privray.data.selection import PrivatePairs
 from privray.ledger.opening import open_ledger
 from privray.mechanisms.votes import MECHANISM, VotePlan, derive_votes, release_votes
@@ -25,7 +26,10 @@ from privray.workflows.specs import record_source, write_spec
 
 
 def release(data: Any, **options: Any) -> dict[str, Any]:
-    """Release `data`'s votes at `epsilon` into `out`. From a release, derive a smaller ε for free."""
+    """Release `data`'s votes at `epsilon` into `out`. From a release, derive a smaller ε for free.
+
+    With `extend`, only the rows that this earlier release lacks are randomized, also for free.
+    """
     return run(ReleaseOptions.parse(data=data, **options))
 
 
@@ -38,10 +42,17 @@ def run(options: ReleaseOptions, coins: Coins | None = None) -> dict[str, Any]:
             say(f"The release in {out} is finished already.")
             return summary(out, read_receipt(out))
         require_free(out)
+        if options.extend:
+            # It builds on this module.
+            from privray.workflows.extending import publish_extension
+
+            return summary(out, publish_extension(options, out, temporary, coins))
         source = open_input(options)
         if isinstance(source, Release):
             if source.is_synthetic:
                 raise InputError(f"{source.folder} holds synthetic pairs, which may be shared as they are")
+            if options.already_randomized:
+                raise InputError(f"--already-randomized is for a collector's file, but {source.folder} is a release")
             receipt = publish_again(source, options, out, coins)
         else:
             payer = Payer(open_ledger(options.ledger), options.account, out, state)
@@ -59,7 +70,9 @@ def summary(out: Path, receipt: Receipt) -> dict[str, Any]:
 def vote_plan(options: SpendingOptions) -> VotePlan:
     if options.epsilon is None:
         raise InputError("--epsilon is required with private data; --method dpo trains without privacy")
-    return VotePlan(options.epsilon, options.annotator_cap, options.ties)
+    return VotePlan(
+        options.epsilon, options.annotator_cap, options.ties, bool(getattr(options, "already_randomized", False))
+    )
 
 
 def report_selection(pairs: PrivatePairs) -> None:
@@ -69,12 +82,21 @@ def report_selection(pairs: PrivatePairs) -> None:
 
 
 def report_quoting(pairs: PrivatePairs) -> int:
-    if quoted_rows := pairs.quoted_rows():
+    warn_of_quoting(quoted_rows := pairs.quoted_rows())
+    return quoted_rows
+
+
+def warn_of_quoting(quoted_rows: int) -> None:
+    if quoted_rows:
         warn(
             f"{quoted_rows:,} rows have a response that another row's prompt quotes, so the text may give "
             "their votes away whatever ε is. --drop-quoting-rows removes this."
         )
-    return quoted_rows
+
+
+def require_no_ties(pairs: PrivatePairs, plan: VotePlan) -> None:
+    if plan.by_collector and (pairs.snapshot.index["vote"] == Vote.TIE).any():
+        raise InputError("the data has ties, which randomized votes never do, so it is not --already-randomized")
 
 
 def publish(
@@ -83,6 +105,7 @@ def publish(
     """Charge for the votes, randomize them, and make the release appear at `payer.out`."""
     report_selection(pairs)
     plan, quoted_rows = vote_plan(options), report_quoting(pairs)
+    require_no_ties(pairs, plan)
     with (
         payer.paying(pairs, plan.guarantee, MECHANISM, plan, coins) as (charge, coins),
         staged(payer.out) as stage,
@@ -92,12 +115,12 @@ def publish(
         ids = owner_folder("charges", charge.id, "rows") if has_ids else None
         release_votes(pairs, plan, coins, stage / PAIRS, ids)
         receipt = Receipt(
-            **_claims(plan, {"pairs": len(pairs), "quoted_rows": quoted_rows}),
+            **claims(plan, {"pairs": len(pairs), "quoted_rows": quoted_rows}),
             account=charge.account,
             charge_id=charge.id,
             charged=Cost.of(charge.cost),
         )
-        return _finish(stage, receipt, options, reference, payer.sign)
+        return finish(stage, receipt, options, reference, payer.sign)
 
 
 def publish_again(source: Release, options: SpendingOptions, out: Path, coins: Coins | None) -> Receipt:
@@ -111,17 +134,17 @@ def publish_again(source: Release, options: SpendingOptions, out: Path, coins: C
         else:
             plan = derive_votes(source.pairs, source.plan, vote_plan(options).epsilon, coins or Coins(), stage / PAIRS)
             receipt = Receipt(
-                **_claims(plan, receipt.parameters),
+                **claims(plan, receipt.parameters),
                 account=receipt.account,
                 charge_id=receipt.charge_id,
                 charged=receipt.charged,
                 parents=[receipt],
             )
         say(f"Nothing is charged: these pairs were paid for at {receipt.charged.guarantee}.")
-        return _finish(stage, receipt, options, str(source.folder), signer_after(source.folder, options.ledger, out))
+        return finish(stage, receipt, options, str(source.folder), signer_after(source.folder, options.ledger, out))
 
 
-def _claims(plan: VotePlan, counts: dict[str, Any]) -> dict[str, Any]:
+def claims(plan: VotePlan, counts: dict[str, Any]) -> dict[str, Any]:
     return {
         **Cost.of(plan.guarantee).model_dump(),
         "mechanism": MECHANISM,
@@ -131,7 +154,9 @@ def _claims(plan: VotePlan, counts: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _finish(stage: Path, receipt: Receipt, options: SpendingOptions, data: str, sign: Sign | None) -> Receipt:
+def finish(
+    stage: Path, receipt: Receipt, options: SpendingOptions, data: str | list[str], sign: Sign | None
+) -> Receipt:
     write_spec(stage, "align" if isinstance(options, AlignOptions) else "release", options, data)
     write_release_pages(stage, receipt.with_totals())
     return receipt.seal(stage, sign=sign)

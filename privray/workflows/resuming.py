@@ -8,11 +8,20 @@ from privray.data.sources import absolute
 from privray.privacy.receipt import has_receipt, read_receipt
 from privray.runtime.errors import InputError
 from privray.runtime.locations import is_s3, locate
+from privray.workflows.datasets import SPOOLED
 from privray.workflows.options import AlignOptions, ReleaseOptions, SynthOptions, flag
 from privray.workflows.specs import CONFIG, private_paths, read_spec
 
 # These change how fast a job goes, not what it computes, so a resumed one may change them.
-_FREE_FOR_ALIGN = ("workers", "row_tokens", "activation_checkpointing", "checkpoint_every", "ledger", "resume")
+_FREE_FOR_ALIGN = (
+    "workers",
+    "row_tokens",
+    "activation_checkpointing",
+    "checkpoint_every",
+    "report_to",
+    "ledger",
+    "resume",
+)
 _FREE_FOR_SYNTH = ("min_actors", "max_actors", "tensor_parallel", "engine", "ledger", "resume")
 
 Job = TypeVar("Job", AlignOptions, ReleaseOptions, SynthOptions)
@@ -53,12 +62,14 @@ def saved_synth_options(options: SynthOptions, out: Path) -> SynthOptions:
 def require_same_release(options: ReleaseOptions, out: Path) -> None:
     if not was_written_by("release", out):
         raise InputError(f"--out {out} holds something other than a release; name a new or empty folder")
-    _merged(options, _read(options, out), out, ("ledger", "resume"), set())
+    saved = _read(options, out)
+    agreeing = {"extend"} if options.extend and absolute(options.extend) == saved.extend else set()
+    _merged(options, saved, out, ("ledger", "resume"), agreeing)
 
 
 def _is_same_model(given: str, saved: str) -> bool:
     local = locate(given) if is_s3(given) else Path(given).expanduser().resolve()
-    return saved in (given, str(local), str(local / "model"))
+    return saved in (given, given.partition("@")[0], str(local), str(local / "model"))
 
 
 def _read(options: Job, out: Path) -> Job:
@@ -69,6 +80,9 @@ def _read(options: Job, out: Path) -> Job:
     with suppress(InputError):
         values["data"] = private_paths(began_with)
     saved = type(options).parse(**values)
+    # A data set from Python has no lasting path. Its digest is compared, where that matters.
+    if all(data[0].endswith(f"/{SPOOLED}") for data in (saved.data, now)):
+        return saved.model_copy(update={"data": now})
     if saved.data != now:
         raise InputError(f"the run in {out} began with other data; --resume goes on with the same")
     return saved

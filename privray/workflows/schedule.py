@@ -1,5 +1,6 @@
 """Batch size, epochs and steps, as `align` fixes them and `plan` foresees them."""
 
+from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,13 +45,16 @@ def split_rows(options: AlignOptions, pairs: Path) -> dict[str, NDArray[np.int64
     from privray.training.preparation import hold_out_from
 
     assert options.batch_size
-    cut = hold_out_from(pairs, options.validation_pairs or 0)
-    used = np.arange(cut)
+    # In a mixture, each release's files start with its number, and each holds out its share.
+    groups = [list(own) for _, own in groupby(part_files(pairs), lambda part: part.name.partition("part-")[0])]
+    sizes, wanted = [sum(map(count_rows, parts)) for parts in groups], options.validation_pairs or 0
+    cuts = [hold_out_from(parts, wanted * size // sum(sizes)) for parts, size in zip(groups, sizes, strict=True)]
+    is_held = np.concatenate([np.arange(size) >= cut for size, cut in zip(sizes, cuts, strict=True)])
+    used = np.flatnonzero(~is_held)
     if options.method != dp_sgd.MECHANISM:
-        used = np.random.default_rng(options.seed).permutation(cut)[
-            : steps_per_stage(options, cut) * options.batch_size
-        ]
-    return {"train": used, "validation": np.arange(cut, sum(map(count_rows, part_files(pairs))))}
+        order = np.random.default_rng(options.seed).permutation(len(used))
+        used = used[order[: steps_per_stage(options, len(used)) * options.batch_size]]
+    return {"train": used, "validation": np.flatnonzero(is_held)}
 
 
 def dp_sgd_plan(

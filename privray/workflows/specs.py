@@ -40,9 +40,9 @@ def private_paths(data: Any) -> Any:
     return json.loads(record.read_text(encoding="utf-8"))["data"]
 
 
-def write_spec(folder: Path, command: str, options: Options, data: str) -> None:
-    # The ledger's URL may hold a password.
-    values = options.model_dump(exclude={"ledger", "resume"}, exclude_none=True) | {"data": data}
+def write_spec(folder: Path, command: str, options: Options, data: str | list[str]) -> None:
+    # The ledger's URL, or a sink's, may hold a password.
+    values = options.model_dump(exclude={"ledger", "report_to", "resume"}, exclude_none=True) | {"data": data}
     spec = {"format_version": 1, "command": command, "options": values}
     (folder / CONFIG).write_text(yaml.safe_dump(spec, sort_keys=False, allow_unicode=True), encoding="utf-8")
 

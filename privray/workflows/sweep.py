@@ -21,6 +21,7 @@ from privray.runtime.locations import locate
 from privray.runtime.storage import is_occupied, output_path, require_free, staged, write_atomically
 from privray.runtime.tasks import as_they_finish
 from privray.training.launch import CPU_ALLOCATOR, train_here
+from privray.training.sinks import require_sinks
 from privray.workflows import align, evidence, release, sweep_results, synth
 from privray.workflows.charging import data_digest
 from privray.workflows.evidence_options import JudgingOptions, SweepOptions
@@ -33,7 +34,9 @@ from privray.workflows.sweep_measures import Measures
 SWEEP, FORMAT_VERSION = "sweep.json", 1
 # These are private, or change nothing that is trained, so they are not recorded and may differ on going on.
 _FREE = {"data", "out", "ledger", "held_out", "max_pairs", "parallel", "workers", "row_tokens", "resume", "dry_run"}
-_FREE |= {"activation_checkpointing", "checkpoint_every", *JudgingOptions.model_fields} - {"max_new_tokens"}
+_FREE |= {"report_to", "activation_checkpointing", "checkpoint_every", *JudgingOptions.model_fields} - {
+    "max_new_tokens"
+}
 
 
 def sweep(data: Any, **options: Any) -> dict[str, Any]:
@@ -50,6 +53,7 @@ def sweep(data: Any, **options: Any) -> dict[str, Any]:
         is_released=bool(released),
     )
     require_model(parsed.model, parsed.revision)
+    require_sinks(parsed.report_to)
     settings = parsed.model_dump(mode="json", exclude=_FREE)
     with claim(out) as state, scratch() as temporary:
         is_begun = _require_same_sweep(out, settings)

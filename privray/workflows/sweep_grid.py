@@ -133,7 +133,9 @@ class Grid:
             else None
         )
         shared = (name for name in TrainingOptions.model_fields if method in _ONLY_FOR.get(name, [method]))
-        values = self._given(*shared, "checkpoint_every") | ({"data": source} if source else self._private(epsilon))
+        values = self._given(*shared, "checkpoint_every", "report_to") | (
+            {"data": source} if source else self._private(epsilon)
+        )
         if method in ON_SETS:
             values.pop("delta", None)
         values |= {"method": "privdpo" if method in ON_SETS else method, "loss": loss, "seed": seed}

@@ -1,10 +1,12 @@
 """From `align`'s options to a training plan: check the model, fill in the defaults, prepare the tokens."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from privray.data.pair_files import count_rows, part_files
@@ -40,6 +42,7 @@ class CheckedModel:
 
     @staticmethod
     def check(source: ModelSource, options: AlignOptions, role_orders: Iterable[Sequence[str]]) -> "CheckedModel":
+        source = replace(source, chat_template=options.chat_template)
         config = load_config(source).get_text_config()
         limit = position_limit(config)
         if options.max_length and options.max_length > limit:
@@ -123,6 +126,7 @@ def make_plan(
     *,
     pairs: Path,
     flip_probability: float,
+    row_flips: NDArray[np.float64] | None = None,
     sft: Objective,
     out: Path,
     state: Path,
@@ -152,7 +156,10 @@ def make_plan(
         progress_file=scratch / "progress.jsonl",
         batch_size=options.batch_size,
         beta=options.beta,
-        flip_probability=flip_probability,
+        flip_probability=flip_probability
+        if row_flips is None or not len(held_out)
+        else row_flips[held_out].mean().item(),
+        row_flips=None if row_flips is None else row_flips[np.sort(used)],
         seed=options.seed,
         lora_rank=options.lora_rank,
         packed=model.obstacle is None,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from privray.ledger.accounts import State
+from privray.ledger.accounts import Charge, State
 from privray.ledger.opening import open_ledger
 from privray.mechanisms import coefficients, dp_sgd, dpprefsyn, votes
 from privray.privacy import accounting
@@ -67,6 +67,8 @@ def _claim_problems(receipt: Receipt) -> Iterator[str]:
     if receipt.mechanism == "dpo":
         if (receipt.unit, receipt.epsilon, receipt.charged.unit) != (Unit.NONE, None, Unit.NONE):
             yield "the receipt claims privacy for dpo, which has none"
+    elif receipt.mechanism in (votes.MECHANISM, "privdpo", "rr") and "releases" in receipt.parameters:
+        yield from _mixture_problems(receipt)
     elif receipt.mechanism in (votes.MECHANISM, "privdpo", "rr"):
         yield from _vote_problems(receipt)
     elif receipt.mechanism == dp_sgd.MECHANISM:
@@ -113,6 +115,14 @@ def _coefficient_problems(receipt: Receipt) -> Iterator[str]:
         covered = plan.visits * math.ceil(parameters["pairs"] / training["batch_size"])
         if max(plan.steps, training["steps"][-1]) > covered:
             yield f"the run took more steps than the {covered} that its visits cover"
+
+
+def _mixture_problems(receipt: Receipt) -> Iterator[str]:
+    mixture = receipt if receipt.mechanism == votes.MECHANISM else receipt.parents[0]
+    joint = votes.joint_guarantee([parent.guarantee for parent in mixture.parents])
+    parts = [{name: parent.parameters[name] for name in ("pairs", "flip_probability")} for parent in mixture.parents]
+    if receipt.guarantee != joint or receipt.parameters["releases"] != parts:
+        yield f"the receipt says {receipt.guarantee}, but the releases that it mixes come to {joint}"
 
 
 def _vote_problems(receipt: Receipt) -> Iterator[str]:
@@ -164,6 +174,12 @@ def _check_charges(receipt: Receipt, location: str | None) -> tuple[list[str], s
                 f"the receipt says {entry.charged.guarantee} on {entry.account!r}, but the ledger has "
                 f"{charge.cost} {charge.state} on {charge.account!r}"
             )
+        elif (edition := entry.parameters.get("edition")) and not _extends(ledger.charge(str(edition)), charge.id):
+            problems.append(f"the ledger has no committed extension {edition} of charge {charge.id}")
         elif entry.mechanism in METERED_METHODS and ledger.steps_paid(charge.id) != entry.parameters.get("steps"):
             problems.append(f"the receipt's steps are not the {ledger.steps_paid(charge.id)} that the ledger has")
     return problems, unchecked, ledger.public_key() if ledger.charge(receipt.charge_id) else None
+
+
+def _extends(extension: Charge | None, charge_id: str) -> bool:
+    return extension is not None and (extension.extends, extension.state) == (charge_id, State.COMMITTED)

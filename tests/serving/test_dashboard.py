@@ -6,6 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import privray
+from tests.helpers import numbered
+
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;'
 
 
@@ -84,3 +87,19 @@ def test_one_prompt_goes_to_two_models_and_their_output_stays_text(page, site):
     page.get_by_role("button", name="Send to both").click()
     expect(page.locator("output").first).to_have_text(MARKUP)
     assert page.locator("output *").count() == 0
+
+
+def test_an_erasure_through_the_service_shows_what_still_holds_the_person(page, site, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIVRAY_LEDGER", site.url)
+    monkeypatch.setenv("PRIVRAY_TOKEN", site.token)
+    privray.budget.create("weekly", unit="annotator-votes", epsilon=1)
+    rows = [row | {"who": f"person {n}"} for n, row in enumerate(numbered(3))]
+    privray.release(rows[:2], epsilon=1, annotator_column="who", account="weekly", out=tmp_path / "first")
+    privray.release(rows, extend=tmp_path / "first", out=tmp_path / "<b>second")
+    found = privray.forget(tmp_path / "<b>second", annotator="person 2", out=tmp_path / "third")
+    assert [one["out"] for one in found["held_by"]] == [str(tmp_path / "<b>second")]
+    sign_in(page, site.token)
+    page.get_by_role("link", name="weekly").click()
+    expect(page.locator("li", has_text="Still holds them")).to_contain_text("<b>second")
+    expect(page.locator(".tiles")).to_contain_text("ε = 1")
+    assert "person 2" not in page.content()

@@ -84,7 +84,7 @@ def test_a_perturbed_slope_is_dpos_on_average_and_hides_the_vote(name, process_g
         margin = torch.full((200_000,), 0.7, requires_grad=True)
         h = -margin if second_won else margin
         [true] = torch.autograd.grad(dpo_loss(h).sum(), margin, retain_graph=True)
-        [found] = torch.autograd.grad(method.preference_losses(h, torch.full(h.shape, second_won)).sum(), margin)
+        [found] = torch.autograd.grad(method.preference_losses(h, torch.full(h.shape, second_won), None).sum(), margin)
         assert float(found.mean()) == pytest.approx(float(true[0]), abs=0.02)
         slopes.append(np.histogram(found, 2 if name == "duchi" else 8, (-4.083, 4.083))[0])
     assert np.abs(np.log(slopes[0] / slopes[1])).max() < 1.04

@@ -194,7 +194,7 @@ def test_the_seed_does_not_fix_the_coins(tiny_model, tmp_path):
 
 def test_repeats_of_a_pair_are_never_on_both_sides_of_the_split(tmp_path):
     privray.release(write_jsonl(tmp_path / "a.jsonl", numbered(10) * 5), epsilon=1, out=tmp_path / "out")
-    assert [hold_out_from(tmp_path / "out/pairs", wanted) for wanted in (0, 1, 5, 7, 49)] == [
+    assert [hold_out_from(sorted(tmp_path.glob("out/pairs/*")), wanted) for wanted in (0, 1, 5, 7, 49)] == [
         50,
         45,
         45,
