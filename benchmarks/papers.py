@@ -33,7 +33,7 @@ def main() -> None:
     options = parser.parse_args()
     (folder := options.folder.resolve() / options.paper).mkdir(parents=True, exist_ok=True)
     os.environ.update(common.environment(folder / "home"))
-    rows, held = (shortest("ukp*", 2000), 500) if options.paper == "privdpo" else (shortest("hh_*", 900), 300)
+    rows, held = (shortest("ukp*", 1100), 300) if options.paper == "privdpo" else (shortest("hh_*", 900), 300)
     settings = {"out": folder / "sweep", "data": folder / "train.jsonl", "held_out": folder / "held-out.jsonl"}
     if not settings["data"].exists():
         common.write_jsonl(settings["held_out"], rows[:held])

@@ -16,5 +16,5 @@ steps:
       batch_size: 32
       learning_rate: 0.0001
       validation_pairs: 0
-      max_pairs: 500
+      max_pairs: 300
       out: $out

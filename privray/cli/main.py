@@ -13,6 +13,7 @@ from privray.runtime.cluster import silence_telemetry
 from privray.runtime.console import harmless
 from privray.runtime.errors import InputError, PrivRayError, first_line
 from privray.workflows import evidence_options as evidence
+from privray.workflows import federate_options as federate
 from privray.workflows import options
 
 # Command: its options, the one that is given without a flag, and what it does.
@@ -22,6 +23,7 @@ _COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
         "data",
         "show how a preference file reads, and what its text gives away",
     ),
+    "scrub": (options.ScrubOptions, "data", "remove duplicates, and replace personal details"),
     "plan": (options.PlanOptions, None, "show what an ε buys, and advise on the method; spends nothing"),
     "release": (options.ReleaseOptions, "data", "randomize the votes, extend a release, or derive a smaller ε"),
     "forget": (options.ForgetOptions, "release", "leave an annotator out of a release, and list what holds them"),
@@ -36,6 +38,8 @@ _COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
     "verify": (options.VerifyOptions, "folder", "check a receipt's ε, files and charge"),
     "serve": (options.ServeOptions, "runs", "serve models, the budget service and its dashboard"),
     "submit": (options.SubmitOptions, "spec", "run a job spec, here or on a cluster"),
+    "federate coordinator": (federate.CoordinatorOptions, None, "average the silos' adapters, and publish the model"),
+    "federate silo": (federate.SiloOptions, "data", "train on this silo's data, for a coordinator"),
     "jobs list": (options.JobsOptions, None, "list the cluster's PrivRay jobs"),
     "jobs status": (options.JobOptions, "job", "show a job's state, and its result or error"),
     "jobs logs": (options.LogOptions, "job", "show a job's log"),
@@ -52,6 +56,7 @@ _COMMANDS: dict[str, tuple[type[options.Options], str | None, str]] = {
 }
 _GROUPS = {
     "audit": "measure what still leaks; nothing is charged",
+    "federate": "align one model on data that stays in its silos",
     "jobs": "watch and stop jobs on a cluster",
     "budget": "open accounts, and see what they have spent",
     "token": "make and revoke the tokens that open `privray serve`",

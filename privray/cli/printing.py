@@ -55,6 +55,26 @@ def _inspect(result: Result) -> Iterator[str]:
     yield "This comes from the true votes. It is for the data's owner, and nothing was charged."
 
 
+def _scrub(result: Result) -> Iterator[str]:
+    yield f"Wrote {result['pairs']:,} pairs to {result['out']}."
+    yield "Removed:   " + ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in result["removed"].items())
+    yield "Replaced:  " + (", ".join(f"{count:,} <{kind}>" for kind, count in result["replaced"].items()) or "nothing")
+    yield "Scrubbing misses some details and is no guarantee. The file has true votes, and is as private as the data."
+
+
+def _coordinator(result: Result) -> Iterator[str]:
+    yield f"Model:      {result['model']}"
+    yield f"Report:     {result['report']}"
+    for name, silo in result["parameters"]["silos"].items():
+        yield f"  silo {name}: {silo['guarantee']}, in {silo['rounds']} round(s)"
+    yield from _guarantee(result)
+
+
+def _silo(result: Result) -> Iterator[str]:
+    yield f"The coordinator has the model. The receipt of silo {result['silo']} is in {result['out']}."
+    yield from _guarantee(result)
+
+
 def _plan(result: Result) -> Iterator[str]:
     steps = f"{result['steps']:,} steps of {result['batch_size']:,}"
     yield f"{result['method']} on {result['rows']:,} rows at {_cost(result)}, in {steps}"
@@ -248,6 +268,9 @@ def _jobs(result: Result) -> Iterator[str]:
 
 _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "inspect": _inspect,
+    "scrub": _scrub,
+    "federate coordinator": _coordinator,
+    "federate silo": _silo,
     "plan": _plan,
     "release": _release,
     "forget": _forget,

@@ -42,7 +42,8 @@ def _even(text: str) -> str:
 
 def read_marks(pairs: Path, ids: Path | None) -> Marks:
     """In the order of a `pairs/` folder. `ids` has files of the same names, with the rows' ids and annotators."""
-    tables, quotes, second_won = [], [], []
+    tables, quotes = [], []
+    second_won: list[bool] = []
     for part in part_files(pairs):
         rows = []
         for (prompt, first, second, _), won in read_part(part):

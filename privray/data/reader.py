@@ -15,6 +15,8 @@ from privray.data.sources import Shard
 from privray.data.votes import VoteValues, parse_vote_values
 from privray.runtime.errors import InputError
 
+# `scrub` notes here the digest of the text that it read, so that its output finds the same account.
+ORIGIN = "privray_origin"
 _LIKE_A_NAME = re.compile(r"(?:[^\W_]|[.#/()])*(?:_(?:[^\W_]|[.#/()])*){0,3}")
 _shape_of = lru_cache(maxsize=256)(shape_of)
 
@@ -36,6 +38,7 @@ class Reader:
     id_column: str | None
     annotator_column: str | None
     columns: dict[str, None] = field(default_factory=dict)
+    origins: set[str] = field(default_factory=set)
 
     @staticmethod
     def detect(
@@ -65,10 +68,10 @@ class Reader:
 
     def unused(self, columns: Collection[str]) -> list[str]:
         extras = {name for path in (self.id_column, self.annotator_column) if path for name in _names(path)}
-        return [column for column in self.shape.unused(columns) if column not in extras]
+        return [column for column in self.shape.unused(columns) if column not in {*extras, ORIGIN}]
 
     def read(self, shard: Shard) -> Iterator[Entry]:
-        """Also notes in `columns` every column that it meets."""
+        """Also notes in `columns` every column that it meets, and in `origins` enough to tell if all rows have one."""
         seen: tuple[str, ...] = ()
         for place, row in read_rows(shard, self._is_header):
             try:
@@ -77,6 +80,8 @@ class Reader:
                     self.columns.update(dict.fromkeys(seen := names))
                 row_id = text(at_path(row, self.id_column), self.id_column) if self.id_column else None
                 annotator = self._annotator(row)
+                if len(self.origins) < 2:
+                    self.origins.add(str(row.get(ORIGIN)).strip().lower())
                 outcomes = self._outcomes(row)
             except RowError as error:
                 raise bad_row(shard, place, str(error)) from None

@@ -5,6 +5,7 @@ than the data. A pair's position in the index is what its coin is keyed by.
 """
 
 import hashlib
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable
@@ -67,6 +68,7 @@ class Snapshot:
     skipped_annotators: set[int] = field(default_factory=set)
     columns: dict[str, None] = field(default_factory=dict)
     role_orders: set[tuple[str, ...]] = field(default_factory=set)
+    origins: set[str] = field(default_factory=set)
     on_ray: bool = False
 
     def records(self, *, by_annotator: bool) -> int:
@@ -86,7 +88,9 @@ class Snapshot:
         return len(found)
 
     def text_digest(self) -> bytes:
-        """Names the set of comparisons, whatever their order, shape, repeats and votes."""
+        """Names the set of comparisons, whatever their order, shape, repeats and votes, and however it was scrubbed."""
+        if re.fullmatch("[0-9a-f]{64}", origin := " ".join(self.origins)):
+            return bytes.fromhex(origin)
         keys = np.empty(len(self.index), [("high", ">u8"), ("low", ">u8")])
         keys["high"], keys["low"] = self.index["high"], self.index["low"]
         return hashlib.sha256(np.unique(keys.view("S16")).tobytes()).digest()
@@ -121,6 +125,7 @@ def _join(parts: list[Snapshot]) -> Snapshot:
         whole.skipped_rows += part.skipped_rows[: _SKIPS_LISTED - len(whole.skipped_rows)]
         whole.skipped_annotators |= part.skipped_annotators
         whole.columns |= part.columns
+        whole.origins |= part.origins
         whole.role_orders |= part.role_orders
         offset += len(part.index)
     whole.index = np.concatenate([whole.index, *(part.index for part in parts)], dtype=INDEX)
@@ -153,7 +158,7 @@ def _scan(reader: Reader, folder: Path | None, numbered: tuple[int, Shard]) -> S
             buffer = _Buffer()
     if buffer.size:
         parts.append(buffer.finish(folder and folder / f"{number}-{len(parts)}.arrow"))
-    notes.columns = reader.columns
+    notes.columns, notes.origins = reader.columns, reader.origins
     return _join([notes, *parts])
 
 

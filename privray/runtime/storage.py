@@ -9,9 +9,10 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import IO
 
 from privray.runtime.errors import InputError
-from privray.runtime.locations import copy_file, is_remote, listing, locate, remove_folder
+from privray.runtime.locations import copy_file, is_remote, listing, locate, remove_folder, written_here
 
 OWN_FILES = ".privray-"
 LOCK, _MARKER = f"{OWN_FILES}lock", f"{OWN_FILES}partial"
@@ -105,6 +106,25 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         return
     (stage := partial_path(path)).write_bytes(content)
     publish(stage, path)
+
+
+@contextmanager
+def private_file(path: Path) -> Iterator[IO[bytes]]:
+    """A file that only this user can read, and that appears whole if the block ends well."""
+    with written_here(path.parent) as folder:
+        stage = partial_path(folder / path.name)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stage.unlink(missing_ok=True)
+            stage.touch(0o600)
+        except OSError as error:
+            raise InputError(f"--out {path} cannot be written: {error.strerror}") from None
+        try:
+            with stage.open("wb") as file:
+                yield file
+            publish(stage, folder / path.name)
+        finally:
+            stage.unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:

@@ -45,6 +45,10 @@ def data_behind(folder: Path, locations: list[str] | None, given: ReadingOptions
 
 def split_by_use(folder: Path, whole: Sample, held_out: Sample | None, most: int) -> tuple[Sample, Sample]:
     """Members and non-members, less ties. Without `held_out`, the latter are the rows that training left out."""
+    if not (folder / CONFIG).exists():
+        raise InputError(
+            f"{folder} has no {CONFIG} to say what it was trained on; give the --out of `align` or `synth`"
+        )
     keys = used = whole.keys()
     if read_receipt(folder).mechanism != dpprefsyn.MECHANISM:
         own = all_of(folder / PAIRS) if holds_pairs(folder) else whole

@@ -124,6 +124,21 @@ class InspectOptions(ReadingOptions):
     samples: Annotated[int, Field(ge=0)] = Field(2, description="how many pairs to show")
 
 
+class ScrubOptions(ReadingOptions):
+    data: Locations = Field(description="files, folders, globs or URIs")
+    out: Location = Field(description="a new .jsonl or .parquet file, which is as private as the data")
+    annotator_column: Column = Field(None, description="who voted: only one person's rows can be duplicates")
+    max_per_annotator: Count | None = Field(None, description="votes kept from each person (default: all)")
+    similarity: Annotated[float, Field(ge=0.5, le=1)] = Field(
+        0.85, description="of the prompts and of both responses, for pairs to be near-duplicates"
+    )
+    spacy_model: Location = Field("en_core_web_sm", description="finds names: an installed spaCy model, or its folder")
+
+    @property
+    def annotator_cap(self) -> int | None:
+        return self.max_per_annotator
+
+
 class SpendingOptions(ReadingOptions, LedgerOptions):
     data: Locations = Field(description="private data (files, folders, globs or URIs), or a release")
     out: Location = Field(description="a new or empty folder, or an s3:// URI")

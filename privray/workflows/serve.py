@@ -65,7 +65,7 @@ def _serve(parsed: ServeOptions, address: str | None, *, may_make_token: bool) -
     if is_remote and not parsed.no_budget:
         raise InputError("the budget service needs a database as its --ledger; add --no-budget to use another's tokens")
     if not address and not _started_here:
-        _require_free_port(parsed.host, parsed.port)
+        require_free_port(parsed.host, parsed.port)
     checked = check_runs(parsed)
     ledger = open_ledger(parsed.ledger)
     lacks_admin = not root and not is_remote and not any(t.role == "admin" and not t.revoked for t in ledger.tokens())
@@ -95,7 +95,7 @@ def _serve(parsed: ServeOptions, address: str | None, *, may_make_token: bool) -
     }
 
 
-def _require_free_port(host: str, port: int) -> None:
+def require_free_port(host: str, port: int) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from privray.federated import guarantee as federated
 from privray.ledger.accounts import Charge, State
 from privray.ledger.opening import open_ledger
 from privray.mechanisms import coefficients, dp_sgd, dpprefsyn, votes
@@ -26,11 +27,7 @@ def verify(folder: Any, **options: Any) -> dict[str, Any]:
     path = locate(parsed.folder)
     receipt, trusted = read_receipt(path), parsed.public_key and _public_key(parsed.public_key)
     problems = receipt.file_problems(path) if receipt.files else ["the receipt covers no files"]
-    for entry in receipt.lineage():
-        try:
-            problems += _claim_problems(entry)
-        except (KeyError, IndexError, TypeError, ValueError, ArithmeticError):
-            problems.append(f"the {entry.mechanism} receipt lacks the parameters that its ε rests on")
+    problems += lineage_problems(receipt)
     if receipt.totals != receipt.lineage_totals():
         problems.append("the totals are not the sum of the lineage's charges")
     charge_problems, unchecked, ledger_key = _check_charges(receipt, parsed.ledger)
@@ -53,6 +50,17 @@ def verify(folder: Any, **options: Any) -> dict[str, Any]:
         "signature_checked": key is not None and key == expected,
         **receipt.model_dump(mode="json", exclude={"format_version", "parents", "files"}),
     }
+
+
+def lineage_problems(receipt: Receipt) -> list[str]:
+    """Where an ε does not follow from its parameters."""
+    problems: list[str] = []
+    for entry in receipt.lineage():
+        try:
+            problems += _claim_problems(entry)
+        except (KeyError, IndexError, TypeError, ValueError, ArithmeticError):
+            problems.append(f"the {entry.mechanism} receipt lacks the parameters that its ε rests on")
+    return problems
 
 
 def _public_key(given: str) -> str:
@@ -83,6 +91,10 @@ def _claim_problems(receipt: Receipt) -> Iterator[str]:
         yield from _gaussian_problems(fit.events, fit.epsilon, fit.delta)
     elif receipt.mechanism in coefficients.MECHANISMS:
         yield from _coefficient_problems(receipt)
+    elif receipt.mechanism == federated.MECHANISM:
+        silos = receipt.parents[: len(receipt.parameters["silos"])]
+        if receipt.guarantee != (weakest := federated.weakest([silo.guarantee for silo in silos])):
+            yield f"the receipt says {receipt.guarantee}, but its weakest silo has {weakest}"
     else:
         yield f"this PrivRay does not know the mechanism {receipt.mechanism!r}"
 
@@ -159,9 +171,12 @@ def _check_charges(receipt: Receipt, location: str | None) -> tuple[list[str], s
             raise
         return [], str(error), None
     problems, unchecked = [], None
+    in_silos = {silo.charge_id for one in receipt.lineage() if "silos" in one.parameters for silo in one.parents}
     for entry in receipt.lineage():
         charge = ledger.charge(entry.charge_id)
-        if charge is None and entry.account not in accounts and not (location and entry is receipt):
+        if charge is None and entry.charge_id in in_silos:
+            unchecked = "each silo's charge is in that silo's own ledger"
+        elif charge is None and entry.account not in accounts and not (location and entry is receipt):
             unchecked = f"this ledger has no account {entry.account!r}"
         elif charge is None:
             problems.append(f"the ledger has no charge {entry.charge_id}")

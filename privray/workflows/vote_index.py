@@ -103,7 +103,7 @@ class VoteIndex:
     def _enter(self, number: int) -> Charge:
         content, root = self._segment(number).read_bytes(), self._receipt.charge_id
         with np.load(io.BytesIO(content)) as stored:
-            notes = {name: str(stored[name]) for name in ("mechanism", "output")}
+            mechanism, output = str(stored["mechanism"]), str(stored["output"])
         for attempt in count():
             try:
                 charge = self._ledger.reserve(
@@ -112,7 +112,8 @@ class VoteIndex:
                     text_digest=hashlib.sha256(content).digest(),
                     idempotency_key=f"extend/{root}/{number}/{attempt}",
                     extends=root,
-                    **notes,
+                    mechanism=mechanism,
+                    output=output,
                 )
             except ConflictError:
                 # Unless the other segment's reservation was cancelled, this one has lost. None of it got out.

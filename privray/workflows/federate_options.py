@@ -1,0 +1,55 @@
+"""The options of `privray federate`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from privray.workflows.options import Count, Delta, Location, Options, Positive, SpendingOptions
+
+
+def _as_weights(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value
+    entries = [str(entry).partition("=") for entry in (value.split(",") if isinstance(value, str) else value)]
+    if len({name.strip() for name, _, _ in entries}) < len(entries):
+        raise ValueError("names a silo twice")
+    return {name.strip(): weight or 1 for name, _, weight in entries}
+
+
+class CoordinatorOptions(Options):
+    model: Location = Field(description="the base model, which every silo must have too")
+    revision: str | None = Field(None, description="the hub model's branch, tag or commit")
+    silos: Annotated[
+        dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")], Positive],
+        BeforeValidator(_as_weights),
+        Field(min_length=2, max_length=500),
+    ] = Field(description="their names, with any public weights, as in north=2,south,east")
+    out: Location = Field(description="a new or empty folder, or an s3:// URI")
+    rounds: Count = Field(10, description="how often the silos' adapters are averaged")
+    local_steps: Count = Field(5, description="each silo's steps in a round")
+    threshold: Count | None = Field(None, description="the fewest silos in a sum (default: just over half)")
+    patience: Positive = Field(600, description="seconds that a phase waits for slow silos")
+    lora_rank: Count = Field(16, description="of the adapter")
+    learning_rate: Positive | None = Field(None, description="the silos' peak rate (default: by model and method)")
+    beta: Positive = Field(0.1, description="DPO's β")
+    max_length: Annotated[int, Field(ge=8)] | None = Field(None, description="tokens of a prompt and one response")
+    port: Annotated[int, Field(ge=1, le=65535)] = Field(8000, description="where the silos connect")
+    host: Location = Field("127.0.0.1", description="the address to listen on")
+
+    @model_validator(mode="after")
+    def _the_threshold_is_a_majority(self) -> Self:
+        if self.threshold and not len(self.silos) / 2 < self.threshold <= len(self.silos):
+            raise ValueError("--threshold should be over half of the silos, and no more than all")
+        return self
+
+
+class SiloOptions(SpendingOptions):
+    coordinator: Location = Field(description="its URL; the silo's token goes in PRIVRAY_SILO_TOKEN")
+    model: Location = Field(description="this silo's copy of the coordinator's base model")
+    method: Literal["dp-sgd", "privdpo", "dpo"] = Field(
+        "dp-sgd", description="privdpo protects no text, and dpo nothing"
+    )
+    delta: Delta | None = Field(None, description="dp-sgd's δ (default: 1e-5, or a tenth of 1/rows if less)")
+    clip_norm: Positive | None = Field(None, description="dp-sgd's bound on one pair's gradient (default: 0.1)")
+    batch_size: Count | None = Field(None, description="pairs a step (default: by data size)")
+    row_tokens: Count | None = Field(None, description="tokens in one pass; gradients add up over passes")

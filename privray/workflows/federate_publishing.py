@@ -1,0 +1,105 @@
+"""The coordinator's checks of the silos' receipts, and the model that it publishes under them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from privray.federated.guarantee import MECHANISM, weakest
+from privray.federated.rounds import Rounds
+from privray.models.source import ModelSource
+from privray.privacy.guarantee import Unit
+from privray.privacy.receipt import Cost, ModelName, Receipt
+from privray.reports.pages import write_model_card, write_run_pages
+from privray.runtime.errors import InputError, PrivRayError
+from privray.runtime.locations import make_folder, written_here
+from privray.runtime.storage import staged
+from privray.workflows.lineage import inherited_limits, inherited_receipts
+from privray.workflows.release import summary
+from privray.workflows.verify import lineage_problems
+
+_LIMITS = [
+    "A person, or a record, in several silos: they pay in each, so the silos' ε add up. The totals give that sum.",
+    "Anything in a silo that did not train as its receipt says. Each silo's own ledger vouches for that.",
+    "How long each silo's rounds took, which the coordinator and the network saw.",
+]
+
+
+def require_sound(document: Any) -> None:
+    try:
+        receipt = Receipt.model_validate(document)
+    except ValueError:
+        raise InputError("this is not a receipt") from None
+    if problems := lineage_problems(receipt):
+        raise InputError(f"this silo's receipt is not sound: {problems[0]}")
+    if receipt.signature and not receipt.signature.covers(document):
+        raise InputError("this silo's receipt was changed after it was signed")
+
+
+def publish(rounds: Rounds, base: ModelSource, out: Path) -> dict[str, Any]:
+    from privray.federated.adapters import new_adapter, set_vector
+    from privray.models.tokenizing import load_tokenizer
+
+    if not any(rounds.state["history"]):
+        raise PrivRayError("every round was given up, so there is no model; begin again with a new --out")
+    receipt, (model, weights) = _receipt(rounds, base), new_adapter(base, rounds.terms.lora_rank)
+    set_vector(weights, rounds.adapter())
+    with staged(out) as stage:
+        with written_here(stage / "model") as folder:
+            model.save_pretrained(folder, save_embedding_layers=False)
+            load_tokenizer(base).save_pretrained(folder)
+        for silo in receipt.parameters["silos"]:
+            make_folder(stage / "silos")
+            (stage / "silos" / f"{silo}.json").write_text(json.dumps(rounds.state["receipts"][silo], indent=2) + "\n")
+        steps = (
+            {"step": n, "stage": "round", "silos": silos} for n, silos in enumerate(rounds.state["history"], start=1)
+        )
+        (stage / "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in steps))
+        write_model_card(stage / "model", receipt, [{}], base.name)
+        receipt.seal(stage / "model")
+        write_run_pages(stage, receipt, [])
+        receipt = receipt.seal(stage)
+    return summary(out, receipt) | {"model": str(out / "model"), "report": str(out / "report.html")}
+
+
+def _receipt(rounds: Rounds, base: ModelSource) -> Receipt:
+    terms, history, inherited = rounds.terms, rounds.state["history"], inherited_receipts(base)
+    names = sorted({silo for silos in history for silo in silos})
+    silos = [Receipt.model_validate(rounds.state["receipts"][name]).as_parent() for name in names]
+    guarantee = weakest([silo.guarantee for silo in silos])
+    about = {
+        name: {
+            "weight": terms.weights[name],
+            "rounds": sum(name in own for own in history),
+            "guarantee": str(silo.guarantee),
+        }
+        for name, silo in zip(names, silos, strict=True)
+    }
+    training = terms.model_dump(include={"lora_rank", "beta", "max_length", "rounds", "local_steps", "threshold"})
+    covered = (
+        "Each silo's data, as that silo's own receipt says, even if the coordinator and all the other silos collude."
+    )
+    return Receipt(
+        **Cost.of(guarantee).model_dump(),
+        # There is no charge for the whole, so this names the first silo's.
+        **silos[0].model_dump(include={"account", "charge_id", "charged"}),
+        mechanism=MECHANISM,
+        parameters={"silos": about, "training": training | {"sft": False, "lora": True, "precision": "fp32"}},
+        base_model=ModelName(name=base.name, revision=base.revision),
+        protected=f"{covered} This ε is the weakest of theirs."
+        if guarantee.unit != Unit.NONE
+        else "Only the data of silos whose own receipts say so.",
+        not_protected=[
+            *_LIMITS,
+            *_by_silo(names, silos),
+            *inherited_limits(inherited, "base model"),
+        ],
+        parents=silos + inherited,
+    ).with_totals()
+
+
+def _by_silo(names: list[str], silos: list[Receipt]) -> list[str]:
+    limits: dict[str, list[str]] = {}
+    for name, silo in zip(names, silos, strict=True):
+        for limit in silo.not_protected:
+            limits.setdefault(limit, []).append(name)
+    return [f"In {', '.join(where)}: {limit}" for limit, where in limits.items()]

@@ -1,0 +1,68 @@
+"""`privray scrub`: private data, less its duplicates and the personal details that a detector finds."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from privray.data.details import require_detector
+from privray.data.reader import ORIGIN
+from privray.data.scrubbing import Scrubbed
+from privray.data.selection import PrivatePairs
+from privray.data.snapshot import MESSAGES
+from privray.runtime.errors import InputError
+from privray.runtime.home import scratch
+from privray.runtime.storage import output_path, private_file
+from privray.workflows.inputs import PrivateData, find_release
+from privray.workflows.options import ScrubOptions
+from privray.workflows.release import report_selection
+
+_COLUMNS = ("prompt", "response_a", "response_b", "winner")
+
+
+def scrub(data: Any, **options: Any) -> dict[str, Any]:
+    """`out` is as private as `data`, and is charged to the same account. Nothing is charged now."""
+    parsed = ScrubOptions.parse(data=data, **options)
+    out = output_path(parsed.out)
+    if (ending := out.suffix.lower()) not in (".jsonl", ".parquet") or out.exists():
+        raise InputError(f"--out {out} should be a new .jsonl or .parquet file")
+    if release := find_release(parsed.data):
+        raise InputError(f"{release.folder} is released already; scrub the private data, before its release")
+    private = PrivateData.open(parsed.data, parsed)
+    names = {"row_id": private.reader.id_column, "annotator": private.reader.annotator_column}
+    if set(names.values()) & {*_COLUMNS, ORIGIN}:
+        raise InputError(
+            "--id-column and --annotator-column are copied unscrubbed, so neither can be the text or the vote"
+        )
+    require_detector(parsed.spacy_model)
+    with scratch() as temporary, private_file(out) as file:
+        report_selection(pairs := private.read(temporary))
+        scrubbed = Scrubbed(pairs, parsed.spacy_model, parsed.similarity, temporary)
+        rows = _rows(pairs, scrubbed, names)
+        if ending == ".parquet":
+            _write_parquet(rows, file, [*_COLUMNS[1:], ORIGIN, *filter(None, names.values())], pairs)
+        else:
+            for row in rows:
+                file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
+        if not (kept := len(pairs) - sum(scrubbed.removed.values())):
+            raise InputError("no comparison is left: every pair's responses differed only in personal details")
+    counts = {"removed": scrubbed.removed, "replaced": dict(scrubbed.replaced.most_common()), "skipped": pairs.left_out}
+    return {"out": str(out), "pairs": kept, **counts}
+
+
+def _rows(pairs: PrivatePairs, scrubbed: Scrubbed, names: dict[str, str | None]) -> Iterator[dict[str, Any]]:
+    origin, votes = pairs.snapshot.text_digest().hex(), pairs.snapshot.index["vote"]
+    for position, text, given in scrubbed:
+        row = dict(zip(_COLUMNS, (*text, ("a", "b", "tie")[votes[position]]), strict=True))
+        yield row | {name: given[key] for key, name in names.items() if name} | {ORIGIN: origin}
+
+
+def _write_parquet(rows: Iterator[dict[str, Any]], file: IO[bytes], names: list[str], pairs: PrivatePairs) -> None:
+    is_plain = pairs.snapshot.index["plain"][pairs.kept].all()
+    schema = pa.schema({"prompt": pa.string() if is_plain else MESSAGES} | dict.fromkeys(names, pa.string()))
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        while batch := list(islice(rows, 4096)):
+            writer.write_table(pa.Table.from_pylist(batch, schema))

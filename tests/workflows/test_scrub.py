@@ -1,0 +1,102 @@
+import socket
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import privray
+from privray import InputError
+from privray.data.details import Detector
+from privray.data.duplicates import sign, similarity
+from tests.helpers import chat, numbered, outcomes, read_jsonl, swapped
+
+LONG = "The printer on the third floor jams when more than twenty pages are sent to it at once, and needs a restart."
+
+
+@pytest.fixture(scope="module")
+def detector():
+    if not find_spec("en_core_web_sm"):
+        pytest.skip("spaCy's en_core_web_sm is not installed")
+    return Detector("en_core_web_sm")
+
+
+@pytest.fixture
+def scrub(detector, monkeypatch):
+    monkeypatch.setattr("privray.data.scrubbing.Detector", lambda _: detector)
+    return privray.scrub
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Ask Ada Lovelace, at someone@example.org.", "Ask <NAME>, at <EMAIL>."),
+        ("Call +1 212-555-0142 or pay with 4111 1111 1111 1111", "Call <PHONE> or pay with <CARD>"),
+        ("It is GB82 WEST 1234 5698 7654 32, account number 00123456.", "It is <ACCOUNT>, account number <ACCOUNT>."),
+        ("Send it to 10 Example Street, Apt 4, Springfield, IL 62704 today", "Send it to <ADDRESS> today"),
+        (f"key sk-{'a1' * 12} and my password is hunter2x.", "key <SECRET> and my password is <SECRET>."),
+        ("In 2019 we sold 1500 units in France, and the password is required.", None),
+        ("word " * 9000 + "someone@example.org", "word " * 9000 + "<EMAIL>"),
+    ],
+    ids=range(7),
+)
+def test_details_are_replaced_by_their_kind_without_the_network(text, expected, detector, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it reached for the network"))
+    assert detector.scrub(text)[0] == (expected or text)
+
+
+@given(st.integers(0, 100))
+def test_minhash_estimates_the_jaccard_similarity(cut):
+    texts = [LONG, LONG[:cut] + LONG[cut:][::-1]]
+    a, b = ({text.casefold()[n : n + 5] for n in range(len(text) - 4)} for text in texts)
+    one, other = (np.repeat(sign([text]), 3, axis=0) for text in texts)
+    assert similarity(one, other) == pytest.approx(len(a & b) / len(a | b), abs=0.16)
+
+
+def test_duplicates_go_whichever_way_the_votes_went(scrub, tmp_path):
+    first = {"prompt": LONG, "chosen": LONG[::-1], "rejected": "No."}
+    rows = [
+        first,
+        swapped(first),
+        swapped(first) | {"prompt": LONG.upper() + "!"},
+        first | {"rejected": "Buy a new one."},
+    ]
+    rows += [{"prompt": "Who?", "chosen": "a@example.org", "rejected": "b@example.org"}, *numbered(3)]
+    kept = []
+    for name, data in (("as-voted", rows), ("reversed", list(map(swapped, rows)))):
+        found = scrub([row | {"id": n} for n, row in enumerate(data)], id_column="id", out=tmp_path / f"{name}.jsonl")
+        assert (
+            found["removed"] == {"exact_duplicates": 1, "near_duplicates": 1, "equal_responses": 1}
+            and found["pairs"] == 5
+        )
+        kept.append(read_jsonl(tmp_path / f"{name}.jsonl"))
+    assert [row | {"winner": "ab"[row["winner"] == "a"]} for row in kept[0]] == kept[1]
+    assert all(row[f"response_{row['winner']}"] == rows[int(row["id"])]["chosen"] for row in kept[0])
+    by_person = [row | {"who": who} for row in rows[:2] for who in "xy"]
+    assert scrub(by_person, annotator_column="who", out=tmp_path / "people.jsonl")["pairs"] == 2
+    assert privray.inspect(tmp_path / "people.jsonl", annotator_column="who")["annotators"] == 2
+
+
+@pytest.mark.parametrize("name", ["clean.jsonl", "clean.parquet"])
+def test_the_output_is_private_data_on_the_same_account(name, scrub, tmp_path):
+    rows = [
+        {"prompt": chat("Hi", "Mail someone@example.org", "Ok"), "response_a": "y", "response_b": "x", "winner": "tie"}
+    ]
+    rows += [{"prompt": "Hi", "response_a": "Call 212-555-0142", "response_b": "A", "winner": "a"}]
+    found = scrub(rows, out=(out := tmp_path / name))
+    assert found["replaced"] == {"EMAIL": 1, "PHONE": 1} and out.stat().st_mode & 0o777 == 0o600
+    turns = (("user", "Hi"), ("assistant", "Mail <EMAIL>"), ("user", "Ok"))
+    assert sorted(outcomes(out)) == [((("user", "Hi"),), "Call <PHONE>", "A"), (turns, "tie", {"x", "y"})]
+    accounts = {
+        privray.release(data, epsilon=1, out=tmp_path / f"{n}")["account"] for n, data in enumerate((rows, out))
+    }
+    assert len(accounts) == 1 and privray.inspect(out)["unused_columns"] == []
+    with pytest.raises(InputError, match="should be a new"):
+        scrub(rows, out=out)
+
+
+def test_a_missing_model_is_named_and_not_downloaded(tmp_path):
+    with pytest.raises(InputError, match="spacy download xx_none"):
+        privray.scrub(numbered(1), spacy_model="xx_none", out=tmp_path / "out.jsonl")
+    assert not list(tmp_path.glob("*out*"))
