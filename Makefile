@@ -33,8 +33,9 @@ demo: $(INSTALLED)
 	$(BIN)/privray evaluate runs/demo --data examples/help_desk_held_out.jsonl
 	$(BIN)/privray verify runs/demo
 
+# Much of the time goes on one thread's imports, so two processes of one thread beat one of two.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow

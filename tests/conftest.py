@@ -21,6 +21,13 @@ else:
     settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share a server, or a file's fixtures, stay in one process."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        item.add_marker(pytest.mark.xdist_group("serving" if item.path.parent.name == "serving" else item.path.stem))
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIVRAY_HOME", str(tmp_path / "home"))

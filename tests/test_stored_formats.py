@@ -1,12 +1,17 @@
 """What each format version wrote must open in every release. Never regenerate a folder in `stored/`; add one."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fastapi.testclient import TestClient
 
 import privray
+from privray.federated.rounds import Rounds
+from privray.federated.routes import application
+from privray.federated.silo import Silo
 from privray.ledger.store import Ledger
-from tests.helpers import ROOT, read_jsonl, released
+from tests.helpers import ROOT, numbered, read_jsonl, released
 
 
 @pytest.fixture
@@ -92,3 +97,43 @@ def test_a_ledger_of_version_2_keeps_its_key_tokens_and_history(tmp_path, monkey
     privray.release(folder / "release", epsilon=1, out=tmp_path / "less")
     assert privray.verify(tmp_path / "less", public_key=folder / "ledger.pub")["ok"]
     assert privray.budget.show("team")["spent_epsilon"] == 2
+
+
+@pytest.fixture
+def editions(stored, monkeypatch):
+    """A release that was extended and then lost a person, a sweep of it, and a federation in mid-round."""
+    folder = shutil.copytree(ROOT / "tests/stored/1-editions", stored, dirs_exist_ok=True)
+    monkeypatch.setenv("PRIVRAY_HOME", str(folder / "home"))
+    return folder
+
+
+def test_an_index_knows_its_rows_its_cap_and_who_was_forgotten(editions):
+    rows = [row | {"id": n, "who": f"p{n // 2 % 12}"} for n, row in enumerate(numbered(30))]
+    assert privray.release(rows, extend=editions / "first", out=editions / "next")["parameters"]["new_pairs"] == 0
+    assert released(editions / "next") == released(editions / "third") and privray.verify(editions / "third")["ok"]
+
+
+def test_a_release_from_before_there_were_indexes_can_be_extended(stored):
+    rows = [*read_jsonl(stored / "votes.jsonl"), {"prompt": "new", "chosen": "x", "rejected": "y"}]
+    privray.release(rows, extend=stored / "release", out=stored / "next")
+    assert [row for row in released(stored / "next") if row["prompt"] != "new"] == released(stored / "release")
+
+
+def test_a_sweep_goes_on(editions):
+    record = editions / "sweep/sweep.json"
+    record.write_text(record.read_text().replace("/tmp/stored-3", str(editions)))
+    given = {"model": editions / "base", "epsilons": 0.01, "max_steps": 1, "parallel": 1, "out": record.parent}
+    with pytest.raises(privray.InputError, match="began with --max-steps 1"):
+        privray.sweep(editions / "third", **given | {"max_steps": 2})
+    assert privray.sweep(editions / "third", **given)["ok"]
+
+
+def test_a_federation_ends_its_round_from_the_stored_updates(editions):
+    folder = editions / "federation"
+    rounds = Rounds(folder, 60)
+    with TestClient(application(rounds, None)) as http, ThreadPoolExecutor() as pool:
+        silos = [
+            pool.submit(Silo(http, name).take_part, f'{{"charge_id": "{name}"}}'.encode(), None, folder / name)
+            for name in "ab"
+        ]
+    assert [silo.result() for silo in silos] == [None] * 2 and rounds.adapter().tolist() == [2] * 3
