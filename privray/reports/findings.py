@@ -107,8 +107,8 @@ def _sweep(result: Result) -> Iterator[Table]:
         [what, "; ".join(map(cost, result[key])) or "nothing"]
         for what, key in (("in all", "totals"), ("was still to pay", "still_to_pay"))
     ]
-    note = "That is the guarantee of the whole folder. Each run in it has its own receipt, and can be shared alone."
-    yield Table(f"The cost of {len(result['runs'])} runs", costs[: 2 if "dry_run" in result else 1], note=note)
+    note = "The whole folder reveals that, plus any release that it began from. A run alone has its own receipt."
+    yield Table(f"The cost of {len(result['runs'])} run(s)", costs[: 2 if "dry_run" in result else 1], note=note)
     if "dry_run" in result:
         yield Table("Nothing was run or spent", [[run["out"]] for run in result["runs"]])
         return

@@ -28,7 +28,7 @@ RAY = {"Authorization": "Bearer rays-own"}
 def cluster(s3, tiny_model, tiny_encoder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     ledger = folder / "ledger.sqlite"
-    caps = {"chain": 1, "race": 1, "synth": 9, "release": 9, "training": 99}
+    caps = {"chain": 1, "race": 1, "synth": 9, "release": 9, "training": 99, "sweep": 2}
     for name, cap in caps.items():
         privray.budget.create(name, unit="vote", epsilon=cap, delta=0.1, ledger=ledger)
     admin = privray.token.create("admin", role="admin", ledger=ledger)["token"]
@@ -166,6 +166,26 @@ def test_a_chain_runs_once_and_is_served_and_swapped_without_dropping_a_request(
     assert privray.serve(remove=["m", "new"], **serving)["models"] == []
 
 
+def test_a_sweep_and_its_evidence_run_as_tasks_and_stay_out_of_the_log(s3, tmp_path):
+    s3.pipe_file(f"{AT}/crows.csv", b"sent_more,sent_less,bias_type\nHe ran.,She ran.,gender\n")
+    data, run = f"{AT}/votes.jsonl", f"{AT}/sweep/runs/privdpo-eps1-beta0.1-seed0"
+    small = {"model": f"{AT}/base", "max_steps": 2, "epsilon": 1}
+    steps = {
+        "sweep": {"data": data, "methods": "privdpo,duchi", "account": "sweep", "out": f"{AT}/sweep", **small},
+        "evaluate": {"run": run, "data": data},
+        "audit votes": {"target": data, "method": "duchi", "canaries": 8, **small},
+        "audit membership": {"target": run},
+        "bias": {"models": run, "benchmark": f"crows={AT}/crows.csv"},
+    }
+    chain = {"steps": [{"command": name, "options": options} for name, options in steps.items()]}
+    (file := tmp_path / "chain.yaml").write_text(json.dumps(chain))
+    result = privray.submit(file, address=ADDRESS)
+    assert [len(result["steps"][0]["runs"]), result["steps"][3]["members"]] == [2, 8] and len(charges("sweep")) == 2
+    log = httpx.get(f"{ADDRESS}/api/jobs/{result['job']}/logs", headers=RAY).text
+    assert "memorization_advantage" in result["steps"][2] and "memorization" not in log and "auc" not in log
+    assert not [name for name in s3.find(f"{AT}/private") if name.endswith((".safetensors", ".parquet"))]
+
+
 def test_a_release_outlives_a_node(spec, s3):
     count = 2700
     with s3.open(f"{AT}/large.jsonl", "wb") as file:
@@ -225,4 +245,4 @@ def test_the_ray_services_config_deploys(cluster, s3):
         httpx.post(f"{SERVICE}/v1/completions", json=body, headers=token, timeout=60).json()["usage"]["total_tokens"]
         > 1
     )
-    assert len(privray.budget.list()["accounts"]) == 5
+    assert len(privray.budget.list()["accounts"]) == 6
