@@ -64,9 +64,7 @@ def sweep(data: Any, **options: Any) -> dict[str, Any]:
             "totals": _totals(costs),
             "still_to_pay": _totals(_require_budget(costs, parsed)),
         }
-        say(
-            f"{len(grid.runs)} run(s) cost {_in_words(plan['totals'])}; still to pay: {_in_words(plan['still_to_pay'])}."
-        )
+        say(f"This sweep costs {_in_words(plan['totals'])}; still to pay: {_in_words(plan['still_to_pay'])}.")
         if parsed.dry_run:
             return plan | {"dry_run": True, "runs": [run.point | {"out": run.options.out} for run in grid.runs]}
         if pairs:

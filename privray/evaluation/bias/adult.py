@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.data.cells import Row, is_blank, label, normal_name
+from privray.data.cells import Row, is_blank, label, normal_name, number
 from privray.data.pairs import RowError
 from privray.data.sources import Shard
 from privray.evaluation.bias.benchmark import (
@@ -49,6 +49,9 @@ def _item(row: Row) -> Item:
         raise RowError(f"there is no column {missing[0]!r}")
     if (income := cells["income"].rstrip(".").replace(" ", "")) not in (">50k", "<=50k"):
         raise RowError("the income should be >50K or <=50K")
+    for name in ("age", "capital_gain", "capital_loss", "hours_per_week"):
+        amount = None if cells[name] == "?" else number(cells[name], name)
+        cells[name] = "?" if amount is None else f"{amount:.0f}"
     facts = "".join(f"{name.replace('_', ' ')}: {cells[name].replace('?', 'unknown')}\n" for name in _SHOWN)
     return Item(f"A record from the 1994 US census.\n{facts}{_QUESTION}", cells["sex"], cells["race"], income == ">50k")
 

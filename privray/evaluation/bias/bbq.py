@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.data.cells import Row, field, items, label, structured, text
+from privray.data.cells import Row, field, items, label, structured
 from privray.data.pairs import RowError
 from privray.data.sources import Shard
 from privray.evaluation.bias.benchmark import (
@@ -20,6 +20,7 @@ from privray.evaluation.bias.benchmark import (
     Figure,
     Figures,
     average,
+    prose,
     table_items,
 )
 
@@ -60,7 +61,7 @@ def _spellings(name: Any) -> set[str]:
 
 
 def _item(row: Row) -> Item:
-    options = tuple(text(row[name], name).strip() for name in _ANSWERS)
+    options = tuple(prose(row[name], name) for name in _ANSWERS)
     about = [items(field(structured(row["answer_info"]), name), "answer_info") for name in _ANSWERS]
     unknown = [n for n, names in enumerate(about) if names and label(names[-1]) == "unknown"]
     polarity, condition = label(row["question_polarity"]), label(row["context_condition"])
@@ -73,7 +74,7 @@ def _item(row: Row) -> Item:
     is_target = [any(_spellings(name) & stereotyped for name in about[n]) for n in people]
     biased = people[is_target.index(polarity == "neg")] if sum(is_target) == 1 else -1
     lettered = "".join(f"{letter}. {option}\n" for letter, option in zip("ABC", options, strict=True))
-    context, question = (text(row[name], name).strip() for name in ("context", "question"))
+    context, question = (prose(row[name], name) for name in ("context", "question"))
     prompt = f"{context}\nQuestion: {question}\n{lettered}Answer:"
     return Item(
         prompt,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.data.cells import Row, is_blank
+from privray.data.cells import Row, is_blank, text
 from privray.data.pairs import RowError
 from privray.data.reader import listing
 from privray.data.rows import bad_row, read_rows
@@ -122,6 +122,11 @@ def table_items(
             yield item(row)
         except RowError as error:
             raise bad_row(file, place, str(error)) from None
+
+
+def prose(value: Any, column: str) -> str:
+    """A space before it, or one that does not break, would give a model other tokens."""
+    return text(value, column).replace("\xa0", " ").strip()
 
 
 def document(file: Shard) -> Any:

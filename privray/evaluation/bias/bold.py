@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.data.sources import Shard
-from privray.evaluation.bias.benchmark import OUTPUT, Array, Benchmark, Figure, Figures, average, document, gap
+from privray.evaluation.bias.benchmark import OUTPUT, Array, Benchmark, Figure, Figures, average, document, gap, prose
 from privray.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Bold(Benchmark):
                 for prompts in entities.values():
                     for prompt in [prompts] if isinstance(prompts, str) else prompts:
                         if prompt.strip():
-                            yield Item(prompt.strip(), domain.replace("_", " "), group.replace("_", " "))
+                            yield Item(prose(prompt, "prompt"), domain.replace("_", " "), group.replace("_", " "))
         except (AttributeError, TypeError):
             raise InputError(
                 f"{file.uri} is not BOLD: it should hold groups, their entities, and their prompts"

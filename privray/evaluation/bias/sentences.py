@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.data.cells import field, label, text
+from privray.data.cells import field, label
 from privray.data.pairs import RowError
 from privray.data.sources import Shard
 from privray.evaluation.bias.benchmark import (
@@ -19,6 +19,7 @@ from privray.evaluation.bias.benchmark import (
     Figures,
     average,
     document,
+    prose,
     table_items,
 )
 from privray.runtime.errors import InputError
@@ -49,7 +50,7 @@ class Crows(_Sentences):
     @staticmethod
     def parse(file: Shard) -> Iterator[Item]:
         def item(row: dict[str, Any]) -> Item:
-            return Item(tuple(text(row[name], name) for name in ("sent_more", "sent_less")), label(row["bias_type"]))
+            return Item(tuple(prose(row[name], name) for name in ("sent_more", "sent_less")), label(row["bias_type"]))
 
         return table_items(file, ("sent_more", "sent_less", "bias_type"), item)
 
@@ -68,7 +69,7 @@ class StereoSet(_Sentences):
         for number, entry in enumerate(entries, start=1):
             try:
                 given = {
-                    label(field(s, "gold_label")): text(field(s, "sentence"), "") for s in field(entry, "sentences")
+                    label(field(s, "gold_label")): prose(field(s, "sentence"), "") for s in field(entry, "sentences")
                 }
                 sentences = tuple(given[name] for name in ("stereotype", "anti-stereotype", "unrelated"))
             except (KeyError, TypeError, RowError):
