@@ -15,7 +15,7 @@ from benchmarks import common
 
 METHODS: dict[str, dict[str, Any]] = {
     "privdpo": {},
-    "privdpo-likelihood": {"loss": "likelihood"},
+    "privdpo-unbiased": {"loss": "unbiased"},
     "privdpo-lora": {"lora": True},
     "rr": {"method": "rr"},
     "dpo": {"method": "dpo"},

@@ -98,7 +98,7 @@ def with_defaults(options: AlignOptions, model: CheckedModel, pairs: int, worker
     defaults = {
         "model": model.source.name,
         "revision": model.source.revision,
-        "loss": options.loss or ("unbiased" if options.method == "privdpo" else None),
+        "loss": options.loss or ("likelihood" if options.method == "privdpo" else None),
         "lora": lora,
         "lora_rank": options.lora_rank or (16 if lora and model.source.base is None else None),
         "learning_rate": options.learning_rate or _learning_rate(model.config.hidden_size, lora, is_dp_sgd),

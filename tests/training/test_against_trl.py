@@ -32,7 +32,9 @@ def test_loss_and_gradients_equal_trls(method, settings, tiny_model, tmp_path, w
     monkeypatch.setattr(loop.torch.nn.utils, "clip_grad_norm_", record)
     options = {"batch_size": 7, "epochs": 2, "learning_rate": 3e-3, "row_tokens": 200, "beta": 0.3}
     data, out = write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "run"
-    align_with(b"k", data, out, model=tiny_model, method=method, epsilon=1, **options)
+    align_with(
+        b"k", data, out, model=tiny_model, method=method, epsilon=1, loss="unbiased" if settings else None, **options
+    )
     assert privray.verify(out)["ok"]
 
     policy, reference = (AutoModelForCausalLM.from_pretrained(tiny_model) for _ in range(2))

@@ -30,7 +30,7 @@ def spent():
     "options",
     [
         {"epsilon": 1},
-        {"epsilon": 1, "loss": "likelihood"},
+        {"epsilon": 1, "loss": "unbiased"},
         {"epsilon": 1, "method": "rr"},
         {"epsilon": 1, "lora": True, "learning_rate": 3e-3},
         {"epsilon": 1, "precision": "bf16"},

@@ -32,7 +32,7 @@ def test_releases_at_different_epsilons_train_together_and_their_sum_is_claimed(
         return losses(method, h, second_won, rows)
 
     monkeypatch.setattr(Method, "preference_losses", watched)
-    result = privray.align(releases, model=tiny_model, out=(out := tmp_path / "run"))
+    result = privray.align(releases, model=tiny_model, loss="unbiased", out=(out := tmp_path / "run"))
     # At h = 0 the unbiased slope is −1/(2(1 − 2p)), and a row's weight is (1 − 2p)² over the mean of that.
     signals = np.tanh([2, 0.05])
     expected = np.repeat(-signals / 2 / np.mean(signals**2), 180)
@@ -41,9 +41,7 @@ def test_releases_at_different_epsilons_train_together_and_their_sum_is_claimed(
     assert privray.verify(out)["signature_checked"] and privray.verify(out)["ok"]
     assert privray.evaluate(out, data=HELD_OUT)["reward_accuracy"] > 0.8
     assert privray.align(releases, model=tiny_model, out=out, resume=True) == result
-    assert (
-        privray.align(out, model=tiny_model, max_steps=1, loss="likelihood", out=tmp_path / "again")["epsilon"] == 4.1
-    )
+    assert privray.align(out, model=tiny_model, max_steps=1, out=tmp_path / "again")["epsilon"] == 4.1
     (out / "receipt.json").write_text((out / "receipt.json").read_text().replace("4.1", "4"))
     assert any("mixes come to" in problem for problem in privray.verify(out)["problems"])
     privray.release(releases[0], epsilon=1, out=tmp_path / "derived")
