@@ -118,8 +118,8 @@ def _sweep(result: Result) -> Iterator[Table]:
     yield _across(
         "The best run on each release", best, epsilon | {"run": lambda row: row["name"]}, _AGREEMENT, note=note
     )
-    keys = {"method": arm, **epsilon, "seeds": lambda row: str(row["seeds"])}
-    note = "An interval is over the seeds; with one seed, it is over the pairs."
+    keys = {"method": arm, **epsilon, "unit": lambda row: row["unit"], "seeds": lambda row: str(row["seeds"])}
+    note = "An interval covers both the spread of the seeds and the luck of the pairs."
     yield _across("Agreement, estimated from held-out released votes", result["curve"], keys, _AGREEMENT, note=note)
     for title, names in SWEEP_TABLES.items():
         judged = (

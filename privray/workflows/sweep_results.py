@@ -1,7 +1,9 @@
 """From a sweep's finished runs to its choices and its curve."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 from privray.privacy.estimates import mean
@@ -56,9 +58,24 @@ def curve(runs: list[Row], figures: str) -> list[Row]:
         ]
         is_one_of_several = len({point(run) for run in usable if point(run)[:2] == point(own[0])[:2]}) > 1
         settings = {name: own[0][name] if is_one_of_several else None for name in ("learning_rate", "beta")}
-        row = {"method": own[0]["method"], "epsilon": own[0]["epsilon"], **settings, "seeds": len(seeds)}
+        row = {
+            "method": own[0]["method"],
+            "epsilon": own[0]["epsilon"],
+            "unit": own[0]["unit"],
+            **settings,
+            "seeds": len(seeds),
+        }
         for name in (name for name, value in seeds[0].items() if f"{name}_interval" in seeds[0] and value is not None):
-            over_seeds = mean(name, [seed[name] for seed in seeds])
-            row |= over_seeds if len(seeds) > 1 else {key: seeds[0][key] for key in over_seeds}
+            row |= _over_seeds(name, seeds)
         points.append(row)
     return points
+
+
+def _over_seeds(name: str, seeds: list[Row]) -> Row:
+    """All seeds are measured on the same pairs, so their spread misses the luck of those. Both are counted."""
+    intervals = [seed[f"{name}_interval"] or [0, 0] for seed in seeds]
+    centre, spread = mean(name, [seed[name] for seed in seeds]).values()
+    if spread is None:
+        return {name: centre, f"{name}_interval": seeds[0][f"{name}_interval"]}
+    reach = math.hypot(spread[1] - centre, fmean((high - low) / 2 for low, high in intervals))
+    return {name: centre, f"{name}_interval": [centre - reach, centre + reach]}

@@ -106,12 +106,13 @@ def test_each_seeds_best_settings_stand_for_it_unless_choosing_would_cost_privac
     def run(method, rate, seed, accuracy):
         validation = {"reward_accuracy": accuracy, "reward_margin": rate} if method == "rr" else None
         point = {"method": method, "epsilon": 1, "learning_rate": rate, "beta": 0.1, "seed": seed, "source": "one"}
-        return point | {"validation": validation, "measured": {"x": rate + seed, "x_interval": None}}
+        point["unit"] = "vote"
+        return point | {"validation": validation, "measured": {"x": rate + seed, "x_interval": [0, 10]}}
 
     runs = [run(m, r, s, 0.9 if r - 1 == s else 0.6) for m in ("rr", "dp-sgd") for r in (1, 2) for s in (0, 1)]
     found = [(p["method"], p["learning_rate"], p["x"]) for p in sweep_results.curve(runs, "measured")]
     assert found == [("rr", None, 2), ("dp-sgd", 1, 1.5), ("dp-sgd", 2, 2.5)]
-    assert sweep_results.curve(runs, "measured")[0]["x_interval"] == pytest.approx([2 - 12.706, 2 + 12.706], abs=1e-3)
+    assert sweep_results.curve(runs, "measured")[0]["x_interval"] == pytest.approx([2 - 13.654, 2 + 13.654], abs=1e-3)
 
 
 @pytest.mark.parametrize(
