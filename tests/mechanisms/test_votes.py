@@ -44,7 +44,9 @@ def public_face(folder):
     pages = {name: (folder / name).read_text() for name in ("README.md", "report.html", "config.yaml")}
     for varying in (receipt.pop("created"), receipt.pop("charge_id"), str(folder)):
         pages = {name: page.replace(varying, "") for name, page in pages.items()}
+    # The hashes, and so the signature, cover the votes.
     receipt["files"] = sorted(receipt["files"])
+    del receipt["signature"]["value"]
     text = [(row["prompt"], sorted([str(row["chosen"]), str(row["rejected"])]), list(row)) for row in released(folder)]
     return receipt, pages, text, [pair_files.count_rows(part) for part in sorted(folder.glob("pairs/*"))]
 
