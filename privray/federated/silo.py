@@ -12,7 +12,7 @@ import httpx
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
-from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
 
 from privray.federated.rounds import OutOfTurnError
 from privray.federated.routes import PREFIX
@@ -31,11 +31,16 @@ class _UnavailableError(PrivRayError):
     pass
 
 
-class Silo:
-    """A coordinator that has never answered is an error at once. One that has is waited for."""
+def _say_once(tried: RetryCallState) -> None:
+    if tried.attempt_number == 1:
+        say(f"Waiting for the coordinator, for up to {_PATIENCE_SECONDS // 60} minutes.")
 
-    def __init__(self, http: httpx.Client, token: str) -> None:
-        self._http, self._token, self._patience = http, token, 0
+
+class Silo:
+    """A coordinator that has never answered is an error at once. One that has, before a restart too, is waited for."""
+
+    def __init__(self, http: httpx.Client, token: str, *, is_rejoining: bool = False) -> None:
+        self._http, self._token, self._patience = http, token, _PATIENCE_SECONDS if is_rejoining else 0
         try:
             found = self._call("GET", "terms").json()
             self.name, self.terms, self.is_done = found["silo"], Terms(**found["terms"]), found["is_done"]
@@ -96,6 +101,7 @@ class Silo:
             retry=retry_if_exception_type(_UnavailableError),
             stop=stop_after_delay(self._patience),
             wait=wait_random_exponential(0.1, max=5),
+            before_sleep=_say_once,
             reraise=True,
         )
         return retrying(self._send, method, path, content)

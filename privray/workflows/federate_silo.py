@@ -34,7 +34,7 @@ def silo(data: Any, **options: Any) -> dict[str, Any]:
     if http is None or not is_url(parsed.coordinator) or http.base_url.userinfo:
         raise InputError("--coordinator should be a URL with no password, such as https://host:8000")
     with http:
-        return run(parsed, Silo(http, token))
+        return run(parsed, Silo(http, token, is_rejoining=has_receipt(output_path(parsed.out))))
 
 
 def run(options: SiloOptions, member: Silo) -> dict[str, Any]:

@@ -150,6 +150,22 @@ def test_a_round_below_the_threshold_is_given_up_and_the_next_waits(federation):
     assert coordinator.rounds.state["history"] == [[], list("abc")] and "PUT rounds/1/unmask" not in asked
 
 
+def test_only_a_silo_that_has_joined_before_waits_for_a_coordinator_that_is_down(federation):
+    outcomes = []
+
+    def handle(_request):
+        if not outcomes.pop(0):
+            raise httpx.ConnectError("down")
+        return httpx.Response(200, json={"silo": "a", "terms": terms, "is_done": False})
+
+    terms = federation.coordinator.rounds.state["terms"]
+    http = httpx.Client(base_url="http://coordinator", transport=httpx.MockTransport(handle))
+    outcomes += [False, False, False, True]
+    with pytest.raises(privray.PrivRayError, match="does not answer"):
+        silo.Silo(http, "a")
+    assert len(outcomes) == 3 and silo.Silo(http, "a", is_rejoining=True).name == "a"
+
+
 def test_an_update_of_the_wrong_shape_round_or_sender_is_refused(federation):
     coordinator = federation.coordinator
 
@@ -273,8 +289,7 @@ def test_three_silo_processes_outlive_a_killed_coordinator_and_a_killed_silo(tin
         for process in started:
             process.poll() is None and process.kill()
     found = json.loads(started[0].stdout.read())
-    assert [one["rounds"] for one in found["parameters"]["silos"].values()] == [
-        6
-    ] * 3 and "keep their tokens" in log.read_text()
+    assert [one["rounds"] for one in found["parameters"]["silos"].values()] == [6, 6, 6]
+    assert "keep their tokens" in log.read_text()
     assert found["totals"][0]["epsilon"] == 24 and privray.evaluate(out, data=HELD_OUT)["reward_accuracy"] > 0.7
     assert len(privray.budget.list(ledger=tmp_path / "home-a/ledger.sqlite")["accounts"][0]["charges"]) == 1
