@@ -48,6 +48,7 @@ def _dots(series: dict[str, list[tuple[str, Result]]], name: str, guide: float |
             )
     axes.set_yticks(range(len(labels)), [label if len(label) < 30 else f"{label[:28]}…" for label in labels])
     axes.set_ylim(len(labels) - 0.5, -0.5)
+    axes.locator_params("x", nbins=5)
     if guide is not None:
         axes.axvline(guide, **_GUIDE)
     return _finished(axes, axes.xaxis if percent else None, len(series) > 1)

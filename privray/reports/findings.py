@@ -172,6 +172,7 @@ def _membership(result: Result) -> Iterator[Table]:
     is_covered = (result["unit"] or "").endswith(("record", "records"))
     rows += [["the most that ε allows", "", *(figure(rate, "most_allowed", ".1%") for rate in rates)]] * is_covered
     note = f"The guarantee is {cost(result)}" + ("." if is_covered else ", which says nothing of membership.")
+    note = note if result["epsilon"] is not None else "It was made without privacy."
     headings = [
         "attack",
         "AUC (chance is 0.5)",
@@ -192,6 +193,7 @@ def _instances(result: Result) -> Iterator[Table]:
     )
     headings = ["", "record", "divergence", "of the worst case", "median norm", "steps clipped"]
     yield Table(f"Rényi divergence of order {result['alpha']:g}, over {result['steps']:,} steps", rows, headings, note)
+    yield Table("How their prompts begin", [list(item) for item in result.get("prompts", {}).items()])
 
 
 def _bias(result: Result) -> Iterator[Table]:

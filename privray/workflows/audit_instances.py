@@ -45,12 +45,11 @@ def instances(data: Any, **options: Any) -> dict[str, Any]:
         slots = slots_for(training, len(calls), parsed.parallel)
         say(f"Following {len(followed)} records through {len(calls)} runs. Nothing is charged, or kept.")
         norms, receipts = zip(*in_order(calls, slots, CPU_ALLOCATOR), strict=True)
-        names = (
-            followed.column("row_id") if parsed.id_column else [text.prompt[-1][1].strip()[:60] for text in followed]
-        )
+        names = followed.column("row_id") if parsed.id_column else [f"pick {n + 1}" for n in range(len(followed))]
+        prompts = {name: text.prompt[-1][1].strip()[:200] for name, text in zip(names, followed, strict=True)}
     by_direction = np.reshape(norms, (2, parsed.runs, *norms[0].shape))
-    found = _divergences(by_direction, receipts[0], parsed.alpha, names)
-    return evidence.save("audit instances", {"runs": parsed.runs, **found}, data=private.locations)
+    found = {"runs": parsed.runs, **_divergences(by_direction, receipts[0], parsed.alpha, names)}
+    return evidence.save("audit instances", found, page_only={"prompts": prompts}, data=private.locations)
 
 
 def _choose(whole: Sample, options: InstanceAuditOptions) -> Sample:

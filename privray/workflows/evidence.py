@@ -66,12 +66,19 @@ def write_opponent(against: ModelSource | None, sample: Sample, sampling: Sampli
     return against.name
 
 
-def save(command: str, result: dict[str, Any], *, report_key: str = "report", **private: Any) -> dict[str, Any]:
-    """Keep the findings, and a page of them, in the owner's folder."""
+def save(
+    command: str,
+    result: dict[str, Any],
+    *,
+    report_key: str = "report",
+    page_only: dict[str, Any] | None = None,
+    **private: Any,
+) -> dict[str, Any]:
+    """Keep the findings, and a page of them, in the owner's folder. Results get printed, so text is `page_only`."""
     from privray.reports.evidence import write_findings
 
     saved = owner_folder("evaluations") / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.json"
     result = result | {report_key: str(saved.with_suffix(".html"))}
     write_atomically(saved, json.dumps({"format_version": 1, **private, **result}, indent=2))
-    write_findings(saved.with_suffix(".html"), command, result, is_private=True)
+    write_findings(saved.with_suffix(".html"), command, result | (page_only or {}), is_private=True)
     return result | {"saved": str(saved)}

@@ -108,7 +108,9 @@ def test_a_record_with_a_small_gradient_leaks_less_than_the_worst_case(tiny_mode
     large, small = found["records"]
     assert (large["record"], small["record"]) == ("7", "3") and large["median_norm"] > 2 * small["median_norm"]
     assert 0 < small["divergence"] < large["divergence"] < found["worst_case"] / 100 and len(small["by_step"]) == 3
-    clipped = privray.audit.instances(data, points=1, clip_norm=1e-3, **given | {"runs": 1})["records"][0]
+    unnamed = privray.audit.instances(data, points=1, clip_norm=1e-3, **given | {"runs": 1, "id_column": None})
+    assert "question " in Path(unnamed["report"]).read_text() and "question " not in str(unnamed)
+    [clipped] = unnamed["records"]
     assert (clipped["share_of_worst_case"], clipped["clipped_share"]) == (pytest.approx(1), 1)
     assert privray.budget.list()["accounts"] == [] and not files_holding(home, "good 3")
 
