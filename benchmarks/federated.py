@@ -1,10 +1,11 @@
 """Three silo processes on a planted preference, beside pooled training and each silo alone.
 
-The text and the rule are those of `benchmarks.planted`. All runs are DP-SGD on LoRA, with the same ε, steps and
-sampling rate.
+The text and the rule are those of `benchmarks.planted`, but the winner is the shorter reply in just half of the pairs,
+so length tells nothing. All runs are DP-SGD on LoRA, with the same ε, steps and sampling rate.
 """
 
 import os
+import random
 import re
 import subprocess
 import tempfile
@@ -20,6 +21,15 @@ from privray.workflows import align
 from privray.workflows.options import AlignOptions
 
 SILOS = ("north", "south", "east")
+
+
+def balanced_pairs(count: int) -> list[dict[str, str]]:
+    """Shorter and longer winners take turns, so any even stretch of the rows is balanced, and so is each third."""
+    rows, rng = sorted(planted_pairs(10**6), key=lambda row: sum(map(len, row.values()))), random.Random(0)
+    kinds = ([row for row in rows if (len(row["chosen"]) < len(row["rejected"])) == kind] for kind in (True, False))
+    return [
+        row for both in zip(*(rng.sample(own[: count // 2], count // 2) for own in kinds), strict=True) for row in both
+    ]
 
 
 def federate(folder: Path, options: Any) -> None:
@@ -58,7 +68,7 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=0.01)
     parser.add_argument("--epsilon", type=float, default=4)
     for name, value in {
-        "pairs": 350,
+        "pairs": 250,
         "held-out": 200,
         "rounds": 4,
         "local-steps": 3,
@@ -68,7 +78,7 @@ def main() -> None:
     }.items():
         parser.add_argument(f"--{name}", type=int, default=value)
     options = parser.parse_args()
-    rows, raw = planted_pairs(len(SILOS) * options.pairs + options.held_out), {}
+    rows, raw = balanced_pairs(len(SILOS) * options.pairs + options.held_out), {}
     with tempfile.TemporaryDirectory() as name:
         os.environ.update(common.environment((folder := Path(name)) / "home"))
         held_out = common.write_jsonl(folder / "held-out.jsonl", rows[: options.held_out])
