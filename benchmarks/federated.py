@@ -65,7 +65,7 @@ def federate(folder: Path, options: Any) -> None:
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
-    parser.add_argument("--learning-rate", type=float, default=0.01)
+    parser.add_argument("--learning-rate", type=float, default=0.003)
     parser.add_argument("--epsilon", type=float, default=4)
     for name, value in {
         "pairs": 250,

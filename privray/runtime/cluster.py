@@ -36,6 +36,13 @@ ONE_MACHINE = {
     # On busy cores Serve would give up on its proxy.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
 }
+# A private Ray has no dashboard to report to, and on CPUs each wake-up stalls all of a model's threads.
+_FEWER_TIMERS = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+}
 
 
 def silence_telemetry() -> None:
@@ -68,7 +75,7 @@ def connect(address: str | None = None) -> None:
     atexit.register(_stop, root)
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    with environment(private_home(root)):
+    with environment(_FEWER_TIMERS | private_home(root)):
         _on_a_lasting_thread(
             partial(ray.init, address="local", include_dashboard=False, _temp_dir=str(root / "ray"), **quiet)
         )
