@@ -66,7 +66,8 @@ def answer_sample(
     torch.manual_seed(0)
     answers = [own[0] for own in continuations(model, prompts, ends, *sampling)]
     codec = Codec(LocalGenerator(source, "transformers", sampling, 1, limit, ends))
-    file.write_text(json.dumps([codec.decode(tokens)[0].text.strip() for tokens in answers]))
+    # The token limit can cut a character in half. A server leaves that half out too.
+    file.write_text(json.dumps([codec.decode(tokens)[0].text.rstrip("\ufffd").strip() for tokens in answers]))
     if reference is None:
         return None
     del model
