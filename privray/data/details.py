@@ -42,8 +42,12 @@ _PATTERNS = {
         rf"\b\d{{1,5}}[A-Za-z]? (?:[A-Z\d][\w'.-]* ){{1,4}}(?i:{_STREETS})\b(?:\.?,? (?i:apt|suite|unit)\.? \w+)?"
         r"(?:\.?, (?:[A-Z][a-z]+,? ){1,3}(?:[A-Z]{2} \d{5}(?:-\d{4})?|[A-Z]{1,2}\d[A-Z\d]? \d[A-Z]{2}))?",
         r"(?i:\bP\.? ?O\.? Box) \d+",
+        # Streets go by hundreds of words. A state and a ZIP code mark the names and numbers before them, whichever.
+        r"\b(?:[A-Z\d#][\w'.#-]{0,30},? ){0,9}(?:[A-Z][\w'.-]{1,30},|[ADF]PO) [A-Z]{2} \d{5}(?:-\d{4})?\b",
     ],
 }
+# Presidio's own pattern misses Mastercard's 2 series and cards of 12 or 19 digits. Its checksum still applies.
+_CARD = r"\b(?:\d{12,19}|\d{4}(?:[ -]\d{4}){3}(?:[ -]\d{3})?)\b"
 # spaCy needs about a gigabyte for each 100,000 characters.
 _PIECES = re.compile(r"[\s\S]{1,20000}(?:\n|\Z)|[\s\S]{1,20000}\s|[\s\S]{1,20000}")
 
@@ -61,6 +65,7 @@ class Detector:
         import tldextract
         from presidio_analyzer import AnalyzerEngine, Pattern, PatternRecognizer
         from presidio_analyzer.nlp_engine import SpacyNlpEngine
+        from presidio_analyzer.predefined_recognizers import CreditCardRecognizer
 
         # It would download a list of domain endings, and Presidio's log quotes the text.
         tldextract.extract = tldextract.TLDExtract(suffix_list_urls=(), cache_dir=None)
@@ -80,6 +85,7 @@ class Detector:
         for kind, patterns in _PATTERNS.items():
             own = [Pattern(kind, pattern, 0.8) for pattern in patterns]
             self._analyzer.registry.add_recognizer(PatternRecognizer(kind, patterns=own, global_regex_flags=0))
+        self._analyzer.registry.add_recognizer(CreditCardRecognizer([Pattern("CARD", _CARD, 0.3)]))
         # Preference data shows one text many times.
         self.scrub = lru_cache(1 << 14)(self._scrub)
 

@@ -38,8 +38,10 @@ def scrub(detector, monkeypatch):
         (f"key sk-{'a1' * 12} and my password is hunter2x.", "key <SECRET> and my password is <SECRET>."),
         ("In 2019 we sold 1500 units in France, and the password is required.", None),
         ("word " * 9000 + "someone@example.org", "word " * 9000 + "<EMAIL>"),
+        ("It went to 7 Example Crossing Suite 12, Port Sample, OR 97001.", "It went to <ADDRESS>."),
+        ("Pay with 2223 0031 2200 3222, not 2223003122003223.", "Pay with <CARD>, not 2223003122003223."),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_details_are_replaced_by_their_kind_without_the_network(text, expected, detector, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it reached for the network"))
