@@ -37,6 +37,9 @@ def claim(out: Path) -> Iterator[Path]:
     """Hold `out` against other runs. Yields the private folder where a run for it keeps its state."""
     if str(home() / "owner").startswith(str(out).rstrip("/") + "/"):
         raise InputError(f"--out {out} would hold the owner's folder, which is private; name a folder apart from it")
+    # On some stores, the lock inside it would turn the file into a folder.
+    if is_remote(out) and (file := next(filter(lambda place: place.is_file(), (out, *out.parents)), None)):
+        raise InputError(f"--out {out} cannot be a folder: {file} is a file")
     state = owner_folder("runs", hashlib.sha256(os.fsencode(str(out))).hexdigest()[:32])
     with ExitStack() as held:
         try:

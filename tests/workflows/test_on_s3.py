@@ -43,7 +43,8 @@ def test_a_release_is_what_a_disk_would_hold_and_leaves_no_scratch(s3, bucket, d
     assert privray.release(result["out"], epsilon=1, out=tmp_path / "less")["charge_id"] == result["charge_id"]
     for given, out, cause in (
         (data, result["out"], "already holds"),
-        (data, data, "already holds"),
+        (data, data, "is a file"),
+        (data, f"{data}/inside", "is a file"),
         (data, bucket, "owner's folder"),
         (data, "s3://no-such-bucket/out", "cannot be reached"),
         (data, "ftp://host/out", "folder or an s3://"),
@@ -51,7 +52,7 @@ def test_a_release_is_what_a_disk_would_hold_and_leaves_no_scratch(s3, bucket, d
     ):
         with pytest.raises(InputError, match=cause):
             privray.release(given, epsilon=1, out=out)
-    assert len(privray.budget.show(result["account"])["charges"]) == 2
+    assert len(privray.budget.show(result["account"])["charges"]) == 2 and s3.cat(data) == HELD_OUT.read_bytes()
 
 
 def test_a_killed_release_is_no_release_and_its_repeat_is_free(s3, bucket, data, tmp_path, short_leases):
