@@ -115,15 +115,17 @@ def test_rows_and_accumulation_do_not_change_the_result(tiny_model, tmp_path):
 def test_a_crashed_run_resumes_to_the_same_weights(options, crash_at, tiny_model, tmp_path, monkeypatch):
     options = options | {"model": tiny_model, "max_steps": 8, "checkpoint_every": 3}
     align_with(b"k", SAMPLE, tmp_path / "whole", **options)
-    append, taken = loop.metrics.append, []
+    add, taken = loop.Journal.add, []
 
-    def crash_once(path, row):
-        append(path, row)
-        taken.append(row["step"])
-        if len(taken) == crash_at:
-            raise KeyboardInterrupt
+    def crash_once(journal, line):
+        add(journal, line)
+        # The progress bar has a journal too.
+        if '"step"' in line:
+            taken.append(line)
+            if len(taken) == crash_at:
+                raise KeyboardInterrupt
 
-    monkeypatch.setattr(loop.metrics, "append", crash_once)
+    monkeypatch.setattr(loop.Journal, "add", crash_once)
     out = tmp_path / "broken"
     with pytest.raises(KeyboardInterrupt):
         align_with(b"k", SAMPLE, out, **options)

@@ -104,7 +104,7 @@ def test_under_dp_sgd_only_the_weights_depend_on_the_records(tiny_model, tmp_pat
 
     def texts(run):
         receipt = json.loads((run / "receipt.json").read_text())
-        fields = {key: receipt[key] for key in receipt.keys() - {"created", "charge_id", "files"}}
+        fields = {key: receipt[key] for key in receipt.keys() - {"created", "charge_id", "files", "signature"}}
         pages = [(run / name).read_text() for name in ("metrics.jsonl", "README.md", "config.yaml", "model/README.md")]
         return fields, list(receipt["files"]), [page.replace(receipt["charge_id"], "") for page in pages]
 
