@@ -4,6 +4,7 @@ import _thread
 import errno
 import fcntl
 import secrets
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -48,7 +49,7 @@ class _Lease:
         if not self._write(condition):
             raise BlockingIOError(errno.EAGAIN, "another process holds the lease")
 
-    def renew_until(self, done: threading.Event) -> None:
+    def renew_until(self, done: threading.Event, interrupt: signal.Signals) -> None:
         from botocore.exceptions import BotoCoreError
 
         while not done.wait(RENEW_SECONDS):
@@ -56,7 +57,7 @@ class _Lease:
             with suppress(OSError, BotoCoreError):
                 if not self._write({"IfMatch": self._version}):
                     warn(f"another process has taken over {self._path.parent}.")
-                    _thread.interrupt_main()
+                    _thread.interrupt_main(interrupt)
                     return
 
     def give_up(self) -> None:
@@ -92,14 +93,28 @@ class _Lease:
 
 
 @contextmanager
+def _interrupt() -> Iterator[signal.Signals]:
+    """A signal that raises KeyboardInterrupt. A shell starts its background jobs with SIGINT ignored."""
+    if callable(signal.getsignal(signal.SIGINT)) or threading.current_thread() is not threading.main_thread():
+        yield signal.SIGINT
+        return
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        yield signal.SIGUSR1
+    finally:
+        signal.signal(signal.SIGUSR1, before or signal.SIG_DFL)
+
+
+@contextmanager
 def _leased(path: Path) -> Iterator[None]:
     lease, done = _Lease(path), threading.Event()
     lease.take()
-    renewing = threading.Thread(target=lease.renew_until, args=(done,), daemon=True)
-    renewing.start()
-    try:
-        yield
-    finally:
-        done.set()
-        renewing.join()
-        lease.give_up()
+    with _interrupt() as interrupt:
+        renewing = threading.Thread(target=lease.renew_until, args=(done, interrupt), daemon=True)
+        renewing.start()
+        try:
+            yield
+        finally:
+            done.set()
+            renewing.join()
+            lease.give_up()

@@ -1,5 +1,6 @@
 """Inputs, outputs and the owner's folder on a real S3-compatible server."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -82,7 +83,10 @@ def test_a_live_lease_is_refused_however_long_it_is_held(bucket, data, short_lea
     assert privray.budget.list()["accounts"] == []
 
 
-def test_a_holder_whose_lease_was_taken_is_interrupted(s3, bucket, short_leases):
+@pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN], ids=["foreground", "background"])
+def test_a_holder_whose_lease_was_taken_is_interrupted(handler, s3, bucket, short_leases, request):
+    before = signal.signal(signal.SIGINT, handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt), locks.locked(locate(f"{bucket}/lock")):
         s3.pipe_file(f"{bucket}/lock", b"another")
         for _ in range(50):
