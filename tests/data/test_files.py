@@ -126,7 +126,7 @@ BAD = [
     ("a.csv", "prompt,chosen\nSECRET,SECRET\n", "no column 'rejected'"),
     ("a.csv", "prompt,chosen,rejected\nSECRET é,a,b\n".encode("cp1252"), "not UTF-8"),
     ("a.jsonl", GOOD.encode("utf-16"), "not UTF-8"),
-    ("a.jsonl.gz", gzip.compress(GOOD.encode() * 500)[:-20], "damaged gzip"),
+    ("a.jsonl.gz", gzip.compress(GOOD.encode() * 500, mtime=0)[:-20], "damaged gzip"),
     ("a.json", '{"Is this SECRET?": {"chosen": "a"}}', "not a known shape"),
     ("a.parquet", "SECRET", "not a readable Parquet"),
     ("a.xlsx", "SECRET", "save or rename"),

@@ -59,7 +59,7 @@ def test_an_instruction_is_joined_to_its_input_and_the_limit_counts_usable_promp
         ("a.txt", b'{"prompt": "a"}\n', "give the file a .jsonl name"),
         ("a.txt", "é".encode("utf-16"), "not UTF-8"),
         ("a.txt", b"\n \n", "no usable prompt"),
-        ("a.txt.gz", gzip.compress(b"a\n")[:-9], "cannot be read"),
+        ("a.txt.gz", gzip.compress(b"a\n", mtime=0)[:-9], "cannot be read"),
         ("a.csv", b"prompt\nOne, two\n", "line 2.*quote cells"),
         ("a.xlsx", b"PK", "does not end as"),
     ],
