@@ -1,14 +1,16 @@
 """One process at a time: by the kernel on a file system, and by a lease that is renewed on a store."""
 
 import _thread
+import ctypes
 import errno
 import fcntl
 import secrets
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +51,7 @@ class _Lease:
         if not self._write(condition):
             raise BlockingIOError(errno.EAGAIN, "another process holds the lease")
 
-    def renew_until(self, done: threading.Event, interrupt: signal.Signals) -> None:
+    def renew_until(self, done: threading.Event, interrupt: Callable[[], object]) -> None:
         from botocore.exceptions import BotoCoreError
 
         while not done.wait(RENEW_SECONDS):
@@ -57,7 +59,7 @@ class _Lease:
             with suppress(OSError, BotoCoreError):
                 if not self._write({"IfMatch": self._version}):
                     warn(f"another process has taken over {self._path.parent}.")
-                    _thread.interrupt_main(interrupt)
+                    interrupt()
                     return
 
     def give_up(self) -> None:
@@ -93,16 +95,21 @@ class _Lease:
 
 
 @contextmanager
-def _interrupt() -> Iterator[signal.Signals]:
-    """A signal that raises KeyboardInterrupt. A shell starts its background jobs with SIGINT ignored."""
-    if callable(signal.getsignal(signal.SIGINT)) or threading.current_thread() is not threading.main_thread():
-        yield signal.SIGINT
-        return
-    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    try:
-        yield signal.SIGUSR1
-    finally:
-        signal.signal(signal.SIGUSR1, before or signal.SIG_DFL)
+def _interrupt() -> Iterator[Callable[[], object]]:
+    """A call by which another thread raises KeyboardInterrupt in this one."""
+    if threading.current_thread() is not threading.main_thread():
+        # Signals reach only the main thread. There they are better, as they also end a wait for Ray.
+        this, error = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(KeyboardInterrupt)
+        yield partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, this, error)
+    elif callable(signal.getsignal(signal.SIGINT)):
+        yield _thread.interrupt_main
+    else:
+        # A shell starts its background jobs with SIGINT ignored.
+        before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        try:
+            yield partial(_thread.interrupt_main, signal.SIGUSR1)
+        finally:
+            signal.signal(signal.SIGUSR1, before or signal.SIG_DFL)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from safetensors.torch import load_file
@@ -83,15 +84,29 @@ def test_a_live_lease_is_refused_however_long_it_is_held(bucket, data, short_lea
     assert privray.budget.list()["accounts"] == []
 
 
+def lose_the_lease(s3, bucket):
+    with locks.locked(locate(f"{bucket}/lock")):
+        s3.pipe_file(f"{bucket}/lock", b"another")
+        for _ in range(50):
+            time.sleep(0.1)
+
+
 @pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN], ids=["foreground", "background"])
 def test_a_holder_whose_lease_was_taken_is_interrupted(handler, s3, bucket, short_leases, request):
     before = signal.signal(signal.SIGINT, handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    with pytest.raises(KeyboardInterrupt), locks.locked(locate(f"{bucket}/lock")):
-        s3.pipe_file(f"{bucket}/lock", b"another")
-        for _ in range(50):
-            time.sleep(0.1)
+    with pytest.raises(KeyboardInterrupt):
+        lose_the_lease(s3, bucket)
     assert s3.cat_file(f"{bucket}/lock") == b"another"
+
+
+def test_a_thread_whose_lease_was_taken_is_interrupted_and_no_other(s3, bucket, short_leases, request):
+    in_main = []
+    before = signal.signal(signal.SIGINT, lambda *_: in_main.append("interrupted"))
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    with ThreadPoolExecutor() as pool:
+        ending = pool.submit(lose_the_lease, s3, bucket).exception()
+    assert isinstance(ending, KeyboardInterrupt) and not in_main
 
 
 def test_a_killed_runs_scratch_is_removed_once_it_is_surely_abandoned(s3, bucket, monkeypatch):
