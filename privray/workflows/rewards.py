@@ -5,6 +5,7 @@ from typing import Any
 
 from privray.data.conversations import messages, prompt_turns
 from privray.data.pairs import RowError, SkipRow
+from privray.ledger.history import now
 from privray.models.encoder import RewardModel
 from privray.models.rewards import REWARDS, Rewards
 from privray.models.source import find_model
@@ -14,6 +15,7 @@ from privray.runtime.locations import locate
 from privray.workflows.fitting import rewards_receipt
 from privray.workflows.inputs import Release
 from privray.workflows.lineage import inherited_limits, inherited_receipts
+from privray.workflows.signing import signer_after
 
 
 class RewardFunction:
@@ -23,7 +25,7 @@ class RewardFunction:
     __name__ = "privray"
 
     def __init__(self, release: Release, encoder: str | None, seed: int) -> None:
-        self._receipt = rewards_receipt(release.receipt)
+        self._folder, self._receipt = release.folder, rewards_receipt(release.receipt)
         self._model = RewardModel(Rewards.load(release.folder), release.encoder(encoder), seed)
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
@@ -36,17 +38,19 @@ class RewardFunction:
             raise InputError("a prompt or a completion is neither text nor messages of text") from None
         return self._model.scores(asked, said)[0].tolist()
 
-    def write_receipt(self, folder: Any, *, model: Any) -> None:
+    def write_receipt(self, folder: Any, *, model: Any, ledger: Any = None) -> None:
         """Seal a policy that was trained from `model` on these rewards and public prompts, and on nothing else."""
         trained, base = find_model(str(folder)), find_model(str(model))
         inherited = inherited_receipts(base)
         limits = ["Any other data that the training saw: PrivRay did not run it, and takes the trainer's word."]
         policy = {
+            "created": now(),
             "base_model": ModelName(name=base.name, revision=base.revision),
             "not_protected": self._receipt.not_protected + limits + inherited_limits(inherited, "base model"),
             "parents": [self._receipt, *inherited],
         }
-        self._receipt.model_copy(update=policy).seal(trained.place)
+        sign = signer_after(self._folder, ledger and str(ledger), trained.place)
+        self._receipt.model_copy(update=policy).seal(trained.place, sign=sign)
 
 
 def rewards(release: Any, *, encoder: Any = None, seed: int = 0) -> RewardFunction:

@@ -59,3 +59,4 @@ def test_the_online_job_raises_the_reward_and_seals_its_policy(synthetic, tiny_m
     assert after.mean() > before.mean() + before.std() / 2
     verified = privray.verify(tmp_path / "policy")
     assert (verified["ok"], verified["charge_checked"], verified["epsilon"]) == (True, True, 4)
+    assert verified["signature_checked"]
