@@ -2,8 +2,6 @@
 
 from privray.privacy.guarantee import Guarantee, Unit
 
-MECHANISM = "federated"
-
 
 def weakest(silos: list[Guarantee]) -> Guarantee:
     """What holds for something that is in one silo only, whichever that is."""

@@ -13,7 +13,7 @@ from privray.ledger.accounts import Account, Charge, ConflictError, State
 from privray.ledger.database import Database
 from privray.ledger.tokens import Role, Token
 from privray.privacy.guarantee import Guarantee
-from privray.privacy.receipt import Receipt
+from privray.privacy.receipt import FEDERATED, Receipt
 from privray.privacy.signatures import Signature, SigningKey
 from privray.runtime.errors import InputError
 from privray.runtime.home import home
@@ -118,9 +118,16 @@ class Ledger:
         return True
 
     def sign(self, document: dict[str, Any], output: str) -> Signature:
-        """Vouch for a receipt that states its charge as it stands here, and keep it for the lineage."""
+        """Vouch for a receipt that states its charge as it stands here, and keep it for the lineage.
+
+        A federated model's charges are in other ledgers, so only its publishing is vouched for and recorded.
+        """
         receipt = Receipt.model_validate(document)
+        detail = f"{receipt.mechanism} at {receipt.guarantee}, in {output}"
         with self._transaction(write=True) as db:
+            if receipt.mechanism == FEDERATED and not charges.find(db, id=receipt.charge_id):
+                history.record(db, "signed", self._actor, detail=detail)
+                return self._signing_key.sign(document)
             charge = charges.one(db, receipt.charge_id)
             if (charge.state, charge.account, charge.cost) != (
                 State.COMMITTED,
@@ -131,7 +138,6 @@ class Ledger:
             row = {"charge": charge.id, "output": output, "receipt": receipt.as_parent().model_dump_json()}
             if db.scalar(sql.select(tables.receipts.c.number).filter_by(**row)) is None:
                 db.execute(tables.receipts.insert().values(**row))
-                detail = f"{receipt.mechanism} at {receipt.guarantee}, in {output}"
                 history.record(db, "signed", self._actor, account=charge.account, charge=charge.id, detail=detail)
         return self._signing_key.sign(document)
 

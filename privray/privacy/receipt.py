@@ -18,6 +18,8 @@ from privray.runtime.storage import file_digest, files_under, is_partial, write_
 
 FORMAT_VERSION = 1
 RECEIPT = "receipt.json"
+# The mechanism of a model whose charges are in its silos' ledgers.
+FEDERATED = "federated"
 
 
 class _Record(BaseModel):

@@ -14,7 +14,7 @@ from privray.ledger.names import Name, printable, require_accounts_suit
 from privray.ledger.store import Ledger
 from privray.ledger.tokens import Role, Token
 from privray.privacy.guarantee import Unit
-from privray.privacy.receipt import Cost, Receipt
+from privray.privacy.receipt import FEDERATED, Cost, Receipt
 from privray.runtime.errors import InputError
 from privray.serving.web import ANYONE, ERRORS, READER, Admin, Anyone, ApiError, Spender
 
@@ -174,14 +174,17 @@ def find_charges(token: Spender, body: Search, ledger: Books) -> Json:
 
 @router.post("/signatures")
 def sign_receipt(token: Spender, body: ToSign, ledger: Books) -> Json:
-    """Sign a receipt that states its charge as the ledger has it."""
+    """Sign a receipt that states its charge as the ledger has it or, for an admin, a federated model's."""
     try:
         receipt = Receipt.model_validate(body.receipt)
         printable(receipt.charge_id + receipt.mechanism)
         receipt.model_dump_json()
     except ValueError:
         raise InputError("receipt: this is not a valid receipt") from None
-    _charge(ledger, token, receipt.charge_id, to_change=True)
+    if receipt.mechanism == FEDERATED:
+        _require(token.may_spend(None), token, "have a federated model signed")
+    else:
+        _charge(ledger, token, receipt.charge_id, to_change=True)
     return asdict(ledger.sign(body.receipt, body.out))
 
 

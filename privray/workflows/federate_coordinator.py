@@ -9,6 +9,7 @@ from typing import Any
 from privray.federated.rounds import STATE, Rounds
 from privray.federated.routes import application
 from privray.federated.terms import Terms
+from privray.ledger.opening import open_ledger
 from privray.models.source import ModelSource, find_model
 from privray.runtime.cluster import connect
 from privray.runtime.console import say
@@ -21,6 +22,7 @@ from privray.workflows.federate_publishing import publish, require_sound
 from privray.workflows.lineage import inherited_receipts
 from privray.workflows.options import flag
 from privray.workflows.serve import require_free_port
+from privray.workflows.signing import signer
 
 _APPLICATION = "privray-federation"
 _FAREWELL_SECONDS = 30
@@ -34,10 +36,12 @@ def coordinator(**options: Any) -> dict[str, Any]:
         require_free(out)
         if not os.environ.get("RAY_ADDRESS"):
             require_free_port(parsed.host, parsed.port)
+        if not (ledger := open_ledger(parsed.ledger)).may_spend(None):
+            raise InputError("PRIVRAY_TOKEN should be an admin's, as the ledger signs a federated model for no other")
         base = find_model(parsed.model, parsed.revision)
         prepare(parsed, base, folder := state / "federation")
         _serve(folder, parsed)
-        result = publish(Rounds(folder, parsed.patience), base, out)
+        result = publish(Rounds(folder, parsed.patience), base, out, signer(ledger, out))
         remove_folder(folder)
     return result
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from privray.workflows.options import Count, Delta, Location, Options, Positive, SpendingOptions
+from privray.workflows.options import Count, Delta, LedgerOptions, Location, Positive, SpendingOptions
 
 
 def _as_weights(value: Any) -> Any:
@@ -16,7 +16,7 @@ def _as_weights(value: Any) -> Any:
     return {name.strip(): weight or 1 for name, _, weight in entries}
 
 
-class CoordinatorOptions(Options):
+class CoordinatorOptions(LedgerOptions):
     model: Location = Field(description="the base model, which every silo must have too")
     revision: str | None = Field(None, description="the hub model's branch, tag or commit")
     silos: Annotated[

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from privray.federated.guarantee import MECHANISM, weakest
+from privray.federated.guarantee import weakest
 from privray.federated.rounds import Rounds
 from privray.models.source import ModelSource
 from privray.privacy.guarantee import Unit
-from privray.privacy.receipt import Cost, ModelName, Receipt
+from privray.privacy.receipt import FEDERATED, Cost, ModelName, Receipt, Sign
 from privray.reports.pages import write_model_card, write_run_pages
 from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.locations import make_folder, written_here
@@ -35,7 +35,7 @@ def require_sound(document: Any) -> None:
         raise InputError("this silo's receipt was changed after it was signed")
 
 
-def publish(rounds: Rounds, base: ModelSource, out: Path) -> dict[str, Any]:
+def publish(rounds: Rounds, base: ModelSource, out: Path, sign: Sign) -> dict[str, Any]:
     from privray.federated.adapters import new_adapter, set_vector
     from privray.models.tokenizing import load_tokenizer
 
@@ -55,9 +55,9 @@ def publish(rounds: Rounds, base: ModelSource, out: Path) -> dict[str, Any]:
         )
         (stage / "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in steps))
         write_model_card(stage / "model", receipt, [{}], base.name)
-        receipt.seal(stage / "model")
+        receipt.seal(stage / "model", sign=sign)
         write_run_pages(stage, receipt, [])
-        receipt = receipt.seal(stage)
+        receipt = receipt.seal(stage, sign=sign)
     return summary(out, receipt) | {"model": str(out / "model"), "report": str(out / "report.html")}
 
 
@@ -82,7 +82,7 @@ def _receipt(rounds: Rounds, base: ModelSource) -> Receipt:
         **Cost.of(guarantee).model_dump(),
         # There is no charge for the whole, so this names the first silo's.
         **silos[0].model_dump(include={"account", "charge_id", "charged"}),
-        mechanism=MECHANISM,
+        mechanism=FEDERATED,
         parameters={"silos": about, "training": training | {"sft": False, "lora": True, "precision": "fp32"}},
         base_model=ModelName(name=base.name, revision=base.revision),
         protected=f"{covered} This ε is the weakest of theirs."

@@ -11,7 +11,7 @@ from privray.ledger.opening import open_ledger
 from privray.mechanisms import coefficients, dp_sgd, dpprefsyn, votes
 from privray.privacy import accounting
 from privray.privacy.guarantee import Guarantee, Unit
-from privray.privacy.receipt import Receipt, read_receipt, signing_key
+from privray.privacy.receipt import FEDERATED, Receipt, read_receipt, signing_key
 from privray.privacy.signatures import PUBLIC_KEY
 from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.locations import locate
@@ -31,7 +31,9 @@ def verify(folder: Any, **options: Any) -> dict[str, Any]:
     if receipt.totals != receipt.lineage_totals():
         problems.append("the totals are not the sum of the lineage's charges")
     charge_problems, unchecked, ledger_key = _check_charges(receipt, parsed.ledger)
-    key, expected = signing_key(path), trusted or ledger_key
+    key = signing_key(path)
+    # The coordinator's ledger signs a federated model, and the one at hand may be a silo's.
+    expected = trusted or (None if receipt.mechanism == FEDERATED and ledger_key != key else ledger_key)
     if receipt.signature and not key:
         problems.append("the receipt was changed after it was signed")
     elif key and expected and key != expected:
@@ -91,7 +93,7 @@ def _claim_problems(receipt: Receipt) -> Iterator[str]:
         yield from _gaussian_problems(fit.events, fit.epsilon, fit.delta)
     elif receipt.mechanism in coefficients.MECHANISMS:
         yield from _coefficient_problems(receipt)
-    elif receipt.mechanism == federated.MECHANISM:
+    elif receipt.mechanism == FEDERATED:
         silos = receipt.parents[: len(receipt.parameters["silos"])]
         if receipt.guarantee != (weakest := federated.weakest([silo.guarantee for silo in silos])):
             yield f"the receipt says {receipt.guarantee}, but its weakest silo has {weakest}"
@@ -159,7 +161,7 @@ def _vote_problems(receipt: Receipt) -> Iterator[str]:
 
 
 def _check_charges(receipt: Receipt, location: str | None) -> tuple[list[str], str | None, str | None]:
-    """Problems, why a charge went unchecked, and the ledger's public key if the receipt's own charge is there.
+    """Problems, why a charge went unchecked, and the ledger's public key if it may be the receipt's signer.
 
     A ledger that was asked for by name must have the charge.
     """
@@ -193,7 +195,8 @@ def _check_charges(receipt: Receipt, location: str | None) -> tuple[list[str], s
             problems.append(f"the ledger has no committed extension {edition} of charge {charge.id}")
         elif entry.mechanism in METERED_METHODS and ledger.steps_paid(charge.id) != entry.parameters.get("steps"):
             problems.append(f"the receipt's steps are not the {ledger.steps_paid(charge.id)} that the ledger has")
-    return problems, unchecked, ledger.public_key() if ledger.charge(receipt.charge_id) else None
+    may_have_signed = receipt.mechanism == FEDERATED or ledger.charge(receipt.charge_id)
+    return problems, unchecked, ledger.public_key() if may_have_signed else None
 
 
 def _extends(extension: Charge | None, charge_id: str) -> bool:

@@ -25,8 +25,10 @@ from privray.federated.routes import application
 from privray.federated.terms import Terms
 from privray.ledger.store import Ledger
 from privray.models.source import find_model
+from privray.privacy.receipt import read_receipt
 from privray.workflows import federate_coordinator, federate_publishing, federate_silo
 from privray.workflows.federate_options import CoordinatorOptions, SiloOptions
+from privray.workflows.signing import signer
 from tests.helpers import HELD_OUT, SAMPLE, command, read_jsonl, wait_until, write_jsonl
 from tests.server import free_port
 
@@ -238,7 +240,8 @@ def test_real_silos_learn_under_their_own_receipts_and_one_past_its_cap_stops(
             with coordinator.lock:
                 coordinator.now += 11 * (coordinator.rounds.phase == "keys")
         results = [first.result(), second.result()]
-    found = federate_publishing.publish(coordinator.rounds, base, out := tmp_path / "out")
+    own, out = Ledger(), tmp_path / "out"
+    found = federate_publishing.publish(coordinator.rounds, base, out, signer(own, out))
     assert (found["epsilon"], found["totals"][0]["epsilon"], list(found["parameters"]["silos"])) == (8, 14, ["a", "b"])
     assert privray.evaluate(out, data=HELD_OUT)["reward_accuracy"] > 0.7
     for name, result in zip("ab", results, strict=True):
@@ -247,12 +250,18 @@ def test_real_silos_learn_under_their_own_receipts_and_one_past_its_cap_stops(
         assert (out / f"silos/{name}.json").read_text() == json.dumps(
             json.loads((tmp_path / name / "receipt.json").read_text()), indent=2
         ) + "\n"
-        assert privray.verify(out, ledger=ledger.location)["ok"]
+        in_silo = privray.verify(out, ledger=ledger.location)
+        assert in_silo["ok"] and not in_silo["signature_checked"]
+    assert privray.verify(out)["signature_checked"] and {event["event"] for event in own.history()} == {"signed"}
+    assert privray.verify(out / "model", public_key=own.public_key())["ok"]
+    (out / "model/adapter_model.safetensors").write_bytes(b"other weights")
+    read_receipt(out / "model").seal(out / "model", sign=signer(ledger, out))
+    assert "another key" in privray.verify(out / "model", public_key=own.public_key())["problems"][0]
     receipt = json.loads((out / "silos/a.json").read_text())
     with pytest.raises(InputError, match="not sound"):
         federate_publishing.require_sound(receipt | {"parameters": receipt["parameters"] | {"noise_multiplier": 0.5}})
     (out / "receipt.json").write_text(json.dumps(json.loads((out / "receipt.json").read_text()) | {"epsilon": 6}))
-    assert "weakest silo" in privray.verify(out)["problems"][0]
+    assert "weakest silo" in " ".join(privray.verify(out)["problems"])
 
 
 @pytest.mark.slow
@@ -290,6 +299,6 @@ def test_three_silo_processes_outlive_a_killed_coordinator_and_a_killed_silo(tin
             process.poll() is None and process.kill()
     found = json.loads(started[0].stdout.read())
     assert [one["rounds"] for one in found["parameters"]["silos"].values()] == [6, 6, 6]
-    assert "keep their tokens" in log.read_text()
+    assert "keep their tokens" in log.read_text() and privray.verify(out)["signature_checked"]
     assert found["totals"][0]["epsilon"] == 24 and privray.evaluate(out, data=HELD_OUT)["reward_accuracy"] > 0.7
     assert len(privray.budget.list(ledger=tmp_path / "home-a/ledger.sqlite")["accounts"][0]["charges"]) == 1

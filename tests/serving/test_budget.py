@@ -1,5 +1,6 @@
 """The budget service on a real server with two replicas."""
 
+import json
 import re
 import subprocess
 import sys
@@ -11,7 +12,8 @@ import pytest
 
 import privray
 from privray import BudgetError, InputError, PrivRayError
-from tests.helpers import HELD_OUT, files_holding
+from privray.privacy.signatures import Signature
+from tests.helpers import HELD_OUT, ROOT, files_holding
 from tests.server import free_port
 
 
@@ -137,6 +139,19 @@ def test_jobs_pay_lease_and_are_signed_through_the_service(site, team, runs, tmp
     assert {event["actor"] for event in privray.budget.history(account=name)["events"][1:]} == {f"token spend {name}"}
     assert privray.release(HELD_OUT, epsilon=1, out=tmp_path / "uncapped")["account"].startswith("data-")
     assert privray.token.revoke(f"spend {name}")["revoked"]
+
+
+def test_only_an_admin_has_a_federated_model_signed(site, team, runs, tmp_path, monkeypatch):
+    spender, foreign = team[1]["spend"], json.loads((ROOT / "tests/stored/1/release/receipt.json").read_text())
+    body = {"receipt": foreign | {"mechanism": "federated"}, "out": "model"}
+    assert site.client(spender).post("/budget/signatures", json=body).status_code == 403
+    assert Signature(**site.http.post("/budget/signatures", json=body).json()).covers(body["receipt"])
+    assert site.http.post("/budget/signatures", json=body | {"receipt": foreign}).status_code == 404
+    monkeypatch.setenv("PRIVRAY_TOKEN", spender)
+    with pytest.raises(InputError, match="should be an admin's"):
+        privray.federate.coordinator(
+            model=runs / "base", silos="a,b", out=tmp_path / "out", ledger=site.url, port=free_port()
+        )
 
 
 def test_a_job_fails_closed(site, team, tmp_path, monkeypatch):
