@@ -31,6 +31,7 @@ from privray.runtime.shards import map_shards
 DIRECT_BYTES = 512 << 20
 BUCKETS = 256
 _RUN_BYTES = 32 << 20
+_DIGEST = re.compile("[0-9a-f]{64}")
 _SKIPS_LISTED = 10_000
 
 MESSAGES = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
@@ -71,6 +72,11 @@ class Snapshot:
     origins: set[str] = field(default_factory=set)
     on_ray: bool = False
 
+    @property
+    def is_scrubbed(self) -> bool:
+        """In any of its rows."""
+        return any(map(_DIGEST.fullmatch, self.origins))
+
     def records(self, *, by_annotator: bool) -> int:
         """The count that record-level privacy takes as public. A skipped row is a record that gives nothing."""
         if by_annotator:
@@ -89,7 +95,7 @@ class Snapshot:
 
     def text_digest(self) -> bytes:
         """Names the set of comparisons, whatever their order, shape, repeats and votes, and however it was scrubbed."""
-        if re.fullmatch("[0-9a-f]{64}", origin := " ".join(self.origins)):
+        if _DIGEST.fullmatch(origin := " ".join(self.origins)):
             return bytes.fromhex(origin)
         keys = np.empty(len(self.index), [("high", ">u8"), ("low", ">u8")])
         keys["high"], keys["low"] = self.index["high"], self.index["low"]

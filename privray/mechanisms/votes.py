@@ -73,12 +73,18 @@ class VotePlan:
             f"who knows all the text cannot shift the odds on how any one person voted {odds}."
         )
 
-    def not_protected(self, quoted_rows: int) -> list[str]:
+    def not_protected(self, quoted_rows: int, *, is_extended: bool = False) -> list[str]:
         limits = ["The text. Prompts and responses are released verbatim, and a model may repeat them."]
         if self.max_per_annotator is None:
             limits.append("A person who cast several votes: k votes together are protected at k times ε.")
         else:
             limits.append("Who took part, and which pairs they were shown.")
+        # A cap counts such a vote each time, so a person's ε holds even then.
+        if is_extended and self.max_per_annotator is None:
+            limits.append(
+                "A vote that looked new in a later export, as its id or, without ids, its text had changed. "
+                "Each time that it was randomized again added ε."
+            )
         if self.by_collector:
             limits.append(
                 "Any vote that was not randomized as stated. PrivRay did not toss these coins, and takes the "

@@ -14,7 +14,7 @@ from privray.mechanisms.extension import extend
 from privray.mechanisms.votes import MECHANISM
 from privray.privacy.coins import Coins
 from privray.privacy.receipt import Receipt
-from privray.runtime.console import say
+from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError
 from privray.runtime.locations import locate, make_folder
 from privray.runtime.storage import staged
@@ -38,6 +38,8 @@ def publish_extension(options: ReleaseOptions, out: Path, temporary: Path, coins
             raise InputError(f"--extend takes a new export of the private data, but {data.folder} is a release")
         pairs = data.read(temporary)
         release.require_no_ties(pairs, plan)
+        if options.id_column is None:
+            _require_scrubbed_alike(earlier, pairs)
         make_folder(ids := temporary / "ids")
         positions = write_pairs(pairs, np.zeros(len(pairs.kept), np.bool_), temporary / PAIRS, ids)
         edition = extend(
@@ -54,6 +56,11 @@ def publish_extension(options: ReleaseOptions, out: Path, temporary: Path, coins
     pairs = PrivatePairs(pairs.snapshot, kept, edition.dropped)
     release.report_selection(pairs)
     release.warn_of_quoting(edition.quoted_rows)
+    if len(edition.added.rows) == len(pairs):
+        warn(
+            "No row of this export was released before. If it does hold old votes, under other ids, text or "
+            f"--columns, they have been randomized twice: delete {out} and share none of it."
+        )
     spent = ledger.account(charge.account).spent()
     say(f"{len(edition.added.rows):,} are new. Account {charge.account!r} still stands at {spent}.")
     with staged(out) as stage:
@@ -67,7 +74,18 @@ def publish_extension(options: ReleaseOptions, out: Path, temporary: Path, coins
 def edition_receipt(earlier: Release, extension: Charge, parameters: dict[str, Any]) -> Receipt:
     """It names the first charge, which paid for every edition."""
     paid = earlier.receipt.model_dump(include={"account", "charge_id", "charged"})
-    return Receipt(**release.claims(earlier.plan, parameters | {"edition": extension.id}), **paid)
+    scrubbed = {"scrubbed": True} if "scrubbed" in earlier.receipt.parameters else {}
+    return Receipt(**release.claims(earlier.plan, parameters | scrubbed | {"edition": extension.id}), **paid)
+
+
+def _require_scrubbed_alike(earlier: Release, pairs: PrivatePairs) -> None:
+    """Scrubbing changes the text by which a row is known."""
+    if (was_scrubbed := "scrubbed" in earlier.receipt.parameters) != pairs.snapshot.is_scrubbed:
+        then, now = ("scrubbed", "is not") if was_scrubbed else ("unscrubbed", "is scrubbed")
+        raise InputError(
+            f"{earlier.folder} began with {then} data and this export {now}, so old votes could look new and be "
+            "randomized twice; prepare each export as the first was, or pay for a new release"
+        )
 
 
 def _inherit(options: ReleaseOptions, earlier: Release, settings: dict[str, Any]) -> ReleaseOptions:

@@ -53,7 +53,7 @@ def publish_mixture(releases: list[Release], options: AlignOptions, out: Path) -
             mechanism=MECHANISM,
             parameters={"pairs": len(marks.rows), "quoted_rows": quoted, "releases": parts},
             protected=f"{whole.protected()} That is the releases' sum; what is in only one of them has that one's ε.",
-            not_protected=whole.not_protected(quoted),
+            not_protected=whole.not_protected(quoted, is_extended=any("edition" in one.parameters for one in parents)),
             parents=parents,
         )
         say(f"Nothing is charged: these {len(releases)} releases were paid for.")

@@ -114,8 +114,9 @@ def publish(
         has_ids = options.id_column or options.annotator_column
         ids = owner_folder("charges", charge.id, "rows") if has_ids else None
         release_votes(pairs, plan, coins, stage / PAIRS, ids)
+        scrubbed = {"scrubbed": True} if pairs.snapshot.is_scrubbed else {}
         receipt = Receipt(
-            **claims(plan, {"pairs": len(pairs), "quoted_rows": quoted_rows}),
+            **claims(plan, {"pairs": len(pairs), "quoted_rows": quoted_rows} | scrubbed),
             account=charge.account,
             charge_id=charge.id,
             charged=Cost.of(charge.cost),
@@ -150,7 +151,7 @@ def claims(plan: VotePlan, counts: dict[str, Any]) -> dict[str, Any]:
         "mechanism": MECHANISM,
         "parameters": counts | plan.parameters(),
         "protected": plan.protected(),
-        "not_protected": plan.not_protected(counts["quoted_rows"]),
+        "not_protected": plan.not_protected(counts["quoted_rows"], is_extended="edition" in counts),
     }
 
 

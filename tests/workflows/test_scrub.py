@@ -98,6 +98,21 @@ def test_the_output_is_private_data_on_the_same_account(name, scrub, tmp_path):
         scrub(rows, out=out)
 
 
+def test_scrubbing_cannot_have_a_vote_randomized_twice(scrub, tmp_path):
+    rows = [{"prompt": "Hi", "chosen": "Call 212-555-0142", "rejected": "No"}]
+    rows += [{"prompt": "Which way?", "chosen": "Mail someone@example.org", "rejected": "Left"}]
+    for count in (1, 2):
+        scrub(rows[:count], out=tmp_path / f"{count}.jsonl")
+    privray.release(rows[:1], epsilon=1, out=tmp_path / "raw")
+    with pytest.raises(InputError, match="began with unscrubbed data and this export is scrubbed"):
+        privray.release(tmp_path / "2.jsonl", extend=tmp_path / "raw", out=tmp_path / "refused")
+    privray.release(tmp_path / "1.jsonl", epsilon=1, out=tmp_path / "clean")
+    later = privray.release(tmp_path / "2.jsonl", extend=tmp_path / "clean", out=tmp_path / "later")
+    assert later["parameters"]["new_pairs"] == 1
+    with pytest.raises(InputError, match="began with scrubbed data and this export is not"):
+        privray.release(rows, extend=tmp_path / "later", out=tmp_path / "refused")
+
+
 def test_a_missing_model_is_named_and_not_downloaded(tmp_path):
     with pytest.raises(InputError, match="spacy download xx_none"):
         privray.scrub(numbered(1), spacy_model="xx_none", out=tmp_path / "out.jsonl")

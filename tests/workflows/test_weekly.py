@@ -92,6 +92,8 @@ def test_new_rows_are_flipped_at_the_rate_and_old_ones_keep_their_vote_in_any_sp
     assert flipped / 3000 == pytest.approx(1 / (1 + math.e), abs=0.04)
     assert privray.release(tmp_path / "b", epsilon=0.5, out=tmp_path / "c")["totals"][0]["epsilon"] == 1
     assert privray.verify(tmp_path / "c")["ok"]
+    limits = [" ".join(privray.verify(tmp_path / name)["not_protected"]) for name in "abc"]
+    assert ["randomized again" in said for said in limits] == [False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -117,6 +119,13 @@ def test_rows_that_cannot_be_matched_for_sure_are_refused(first, export, options
     with pytest.raises(InputError, match=cause):
         privray.release(export(people(6)), extend=tmp_path / "a", out=tmp_path / "b", **options)
     assert len(privray.budget.list()["accounts"][0]["charges"]) == 1 and not (tmp_path / "b").exists()
+
+
+def test_an_export_with_no_known_row_is_warned_of(tmp_path, capsys):
+    privray.release(numbered(3), epsilon=1, out=tmp_path / "a")
+    for name, rows in (("grown", numbered(5)), ("edited", [r | {"prompt": f"Q: {r['prompt']}"} for r in numbered(5)])):
+        privray.release(rows, extend=tmp_path / "a", out=tmp_path / name)
+        assert ("randomized twice" in capsys.readouterr().err) == (name == "edited")
 
 
 def test_only_the_root_of_a_chain_is_extended(tmp_path):
