@@ -38,7 +38,7 @@ test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m 'slow and not vllm'
 
 test-gpu: $(INSTALLED)
 	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU"; exit 1; }
