@@ -1,4 +1,4 @@
-"""`privray.align` and TRL's DPOTrainer, by turns, on the same real pairs, model, precision, allocator and batch of 8.
+"""`privray.align` and TRL's DPOTrainer, by turns, on the same real pairs, model, precision, allocator and batch size.
 
 Both are timed over the reference pass and the steps, and neither over start-up or tokenising. Each round takes other
 pairs: neighbours in the order of the data's text, so that they repeat each other as much as the whole data does.
@@ -23,7 +23,8 @@ import numpy as np
 import privray
 import privray.workflows.align.workflow
 from benchmarks import common, trl_peer
-from benchmarks.small_model import save_slice
+from benchmarks.sizes import DEVICE
+from benchmarks.small_model import MODEL_HELP, find_or_save
 from benchmarks.turns import Clock, by_turns
 from privray.data.pairs import Comparison
 from privray.models import policy
@@ -35,16 +36,16 @@ from privray.training.loop import StageRun
 DATASETS = {"hh": "hh_*", "tldr": "tldr_*", "ukp": "ukp*"}
 
 
-def _trl(batch: int, **settings: Any) -> dict[str, Any]:
-    sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 8 // batch}
-    return sizes | {"precompute_ref_log_probs": True, "precompute_ref_batch_size": 1} | settings
-
-
-PEERS = {
-    "trl-1": _trl(1),
-    "trl-2-grouped": _trl(2, train_sampling_strategy="group_by_length"),
-    "trl-8": _trl(8, precompute_ref_batch_size=8),
-}
+def _trl(peer: str, batch_size: int) -> dict[str, Any]:
+    """`trl-8` runs 8 pairs a pass, and `trl-8-grouped` takes those of like length together."""
+    _, count, *grouped = peer.split("-")
+    return {
+        "per_device_train_batch_size": int(count),
+        "gradient_accumulation_steps": batch_size // int(count),
+        "precompute_ref_log_probs": True,
+        # It does not group this pass, and on a CPU padding costs more than batching saves.
+        "precompute_ref_batch_size": int(count) if DEVICE.type == "cuda" else 1,
+    } | ({"train_sampling_strategy": "group_by_length"} if grouped else {})
 
 
 def sample(outcomes: Iterable[Any], count: int, encoder: PairEncoder) -> list[dict[str, Any]]:
@@ -60,11 +61,11 @@ def sample(outcomes: Iterable[Any], count: int, encoder: PairEncoder) -> list[di
 def _prepare(dataset: str, options: Any, folder: Path, _: Clock) -> str:
     """Writes each round's pairs, and gives the model. Like the trainers, it has a process of its own."""
     outcomes = common.in_text_order(common.real_pairs(DATASETS[dataset]))
-    model = str(save_slice(folder / "slice", outcomes)) if options.model == "slice" else options.model
+    model = find_or_save(options.model, folder / "model", outcomes)
     starts = np.random.default_rng(options.seed).integers(len(outcomes), size=options.rounds)
     encoder = PairEncoder(load_tokenizer(find_model(model)), 1024)
     for number, start in enumerate(starts):
-        rows = sample(outcomes[start:] + outcomes[:start], 8 * options.batches, encoder)
+        rows = sample(outcomes[start:] + outcomes[:start], options.batch_size * options.batches, encoder)
         common.write_jsonl(folder / f"{number}.jsonl", rows)
         for index, row in enumerate(rows):
             first = next(message for message in row["prompt"] if message["role"] == "user")
@@ -81,7 +82,7 @@ def align(data: Path, model: str, clock: Clock, **options: Any) -> dict[str, flo
 
     with tempfile.TemporaryDirectory() as home, timed("_score_reference", "reference"), timed("_step", "steps"):
         os.environ.update(common.environment(Path(home)))
-        settings = {"epsilon": 1, "batch_size": 8, "epochs": 1, "validation_pairs": 0, "learning_rate": 1e-6}
+        settings = {"epsilon": 1, "epochs": 1, "validation_pairs": 0, "learning_rate": 1e-6}
         privray.align(data, out=Path(home, "run"), model=model, **settings | options)
     return clock.figures
 
@@ -89,12 +90,13 @@ def align(data: Path, model: str, clock: Clock, **options: Any) -> dict[str, flo
 def main() -> None:
     restart_with_cpu_allocator()
     parser = common.parser(__doc__)
-    parser.add_argument("--model", default=common.SMALL_MODEL, help="or `slice`, a fifteenth of that one")
-    parser.add_argument("--batches", type=int, default=8, help="batches of 8 pairs")
+    parser.add_argument("--model", default=common.SMALL_MODEL, help=MODEL_HELP)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--batches", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=list(DATASETS))
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="+", default=["trl-1", "trl-2-grouped", "trl-8"], help=_trl.__doc__)
     options = parser.parse_args()
     if options.model == "slice":
         # We skip some of the last layer. In one layer of two, that would flatter us.
@@ -107,20 +109,22 @@ def main() -> None:
             model = by_turns({"model": partial(_prepare, dataset, options, folder)})["model"]
             for number in range(options.rounds):
                 data = folder / f"{number}.jsonl"
+                ours = partial(align, batch_size=options.batch_size)
                 jobs = {
-                    "related": partial(align, data, model, related_batches=True),
-                    "unrelated": partial(align, folder / f"{number}-unrelated.jsonl", model),
-                    **{peer: partial(trl_peer.train, data, model, PEERS[peer]) for peer in options.peers},
+                    "related": partial(ours, data, model, related_batches=True),
+                    "unrelated": partial(ours, folder / f"{number}-unrelated.jsonl", model),
+                } | {
+                    peer: partial(trl_peer.train, data, model, _trl(peer, options.batch_size)) for peer in options.peers
                 }
                 rounds.append(by_turns(jobs))
                 print(dataset, rounds[-1], file=sys.stderr, flush=True)
-        table += [_row(dataset, name, rounds, 8 * options.batches) for name in rounds[0]]
+        table += [_row(dataset, name, rounds, options.batch_size * options.batches) for name in rounds[0]]
     common.report(table, raw, options.json)
 
 
 def _row(dataset: str, name: str, rounds: list[dict[str, Any]], pairs: int) -> dict[str, str]:
     seconds = [{who: own["reference"] + own["steps"] for who, own in one.items()} for one in rounds]
-    best = [min(time for who, time in one.items() if who in PEERS) for one in seconds]
+    best = [min(time for who, time in one.items() if who.startswith("trl")) for one in seconds]
     return {
         "data": dataset,
         "trainer": name,

@@ -25,25 +25,15 @@ import torch.distributed as dist
 import transformers
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import device_checks
 from benchmarks.flops import forward_flops, layer_weights, matmul_rate
+from benchmarks.sizes import DTYPE, SIZES, random_model
 from privray.models.packing import TokenPair
 from privray.models.policy import Policy
 from privray.objectives import OBJECTIVES
 from tests import leave_one_out
 
-_NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-# The architecture, and then `_NAMES` and the vocabulary.
-SIZES = {
-    "15m": ("llama", 256, 688, 8, 4, 2, 32_000),
-    "135m": ("llama", 576, 1536, 30, 9, 3, 49_152),
-    "1b": ("llama", 2048, 8192, 16, 32, 8, 128_256),
-    "3b": ("llama", 3072, 8192, 28, 24, 8, 128_256),
-    "8b": ("llama", 4096, 14_336, 32, 32, 8, 128_256),
-    "gemma3-1b": ("gemma3_text", 1152, 6912, 26, 4, 1, 262_144),
-}
 # All of its weights, with their gradients and moments, would not fit one GPU.
 WITH_LORA = ("8b",)
 Score = Callable[[list[TokenPair]], Tensor]
@@ -81,22 +71,12 @@ def step(score: Score, rows: list[list[TokenPair]], optimizer: torch.optim.Optim
     optimizer.zero_grad()
 
 
-def build(size: str, fraction: int, device: torch.device, dtype: torch.dtype) -> Any:
-    kind, *sizes, vocabulary = SIZES[size]
-    settings = dict(zip(_NAMES, sizes, strict=True)) | {"vocab_size": vocabulary // fraction}
-    settings["num_hidden_layers"] //= fraction
-    window = {"sliding_window": 512} if kind == "gemma3_text" else {}
-    with device:
-        config = AutoConfig.for_model(kind, **settings, **window, tie_word_embeddings=True)
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")) if size in WITH_LORA else model
-
-
 def time_steps(size: str, options: Any, device: torch.device) -> tuple[bool, dict[str, Any]]:
     """Whether the fast path's log-probabilities are the padded step's, and each side's figures."""
     on_gpu = device.type == "cuda"
-    dtype = torch.bfloat16 if on_gpu else torch.float32
-    model = build(size, options.fraction, device, dtype)
+    model = random_model(size, options.fraction)
+    if size in WITH_LORA:
+        model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False)
     pairs = random_pairs(options.pairs, model.config.vocab_size)
     # Its modules are its own, and its weights are the model's.
     fast = Policy(copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}), packed=True)
@@ -134,7 +114,7 @@ def time_steps(size: str, options: Any, device: torch.device) -> tuple[bool, dic
             results[name]["seconds"] += [clock() - started] * bool(number)
     # A reference pass, a forward pass, and a backward pass that under LoRA makes no gradient for the weights.
     flops = (3 if size in WITH_LORA else 4) * forward_flops(model.config, layer_weights(model), pairs)
-    rate = matmul_rate(device.type, dtype, clock)
+    rate = matmul_rate(device.type, DTYPE, clock)
     for result in results.values():
         result["share_of_matmul_rate"] = flops / statistics.median(result["seconds"]) / rate
     return agrees and "fast path" in results, results

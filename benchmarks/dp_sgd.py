@@ -1,21 +1,15 @@
 """DP-SGD's step beside our plain step, Opake's and Opacus's, on the same HH pairs and the same DPO loss.
 
-Each trainer has a process of its own, with one thread and the same allocator settings. They take each step in turn,
-and are timed in CPU seconds. A step is the gradient, the noise and AdamW; the reference's scores are given.
+Each trainer has a process of its own, with the same allocator settings, and they take each step in turn. A step is the
+gradient, the noise and AdamW; the reference's scores are given.
 Opake is not among our dependencies: `pip install "opake[alignment]"`.
 """
 
-import os
 import random
-import re
 import sys
 import tempfile
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +19,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks import common
-from benchmarks.small_model import save_slice
+from benchmarks.sizes import DEVICE, DTYPE
+from benchmarks.small_model import MODEL_HELP, find_or_save
+from benchmarks.turns import Clock, by_turns, now
 from privray.mechanisms.dp_sgd import DpSgdPlan
 from privray.models.loading import load_model
 from privray.models.lora import add_lora
@@ -36,14 +32,15 @@ from privray.models.source import find_model
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.objectives.losses import dpo_loss
 from privray.privacy.noise import Noise
-from privray.runtime.allocator import CPU_ALLOCATOR
+from privray.runtime.allocator import restart_with_cpu_allocator
 from privray.training.data import PrivateVotes, StepBudget
 from privray.training.steps import steps_for
+from privray.training.workers import this_process
 
 Step = Callable[[list[TokenPair]], None]
 CLIP_NORM = 0.1
-# In each trainer's process: its step, and the CPU seconds that the latest one spent on noise.
-here = SimpleNamespace(step=None, noise_seconds=0.0)
+# In each trainer's process: the seconds that the latest step spent on noise.
+here = SimpleNamespace(noise_seconds=0.0)
 
 
 def losses(log_probs: Tensor) -> Tensor:
@@ -54,20 +51,20 @@ def losses(log_probs: Tensor) -> Tensor:
 
 def timed_as_noise(function: Callable[..., Any]) -> Callable[..., Any]:
     def timed(*arguments: Any) -> Any:
-        started, result = time.process_time(), function(*arguments)
-        here.noise_seconds += time.process_time() - started
+        started, result = now(), function(*arguments)
+        here.noise_seconds += now() - started
         return result
 
     return timed
 
 
 def ours(model: Any, options: Any, private: bool = True, recompute: bool = False) -> Step:
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     policy, size = Policy(model, packed=True), options.batch_size
     if options.model == "slice":
         # We skip most of the last layer's MLP. In a slice, that would count fifteen times what it is worth.
         del policy.last_block().mlp.forward
-    sharded = ShardedModel(policy, torch.device("cpu"), torch.float32, 1024, recompute)
+    sharded = ShardedModel(policy, DEVICE, DTYPE, this_process().row_tokens, recompute)
     mechanism = DpSgdPlan(1, 1e-5, 1.0, 0.1, 1, CLIP_NORM, 10 * size, False)
     data = PrivateVotes(Path(), mechanism, StepBudget("", "", Path()), Path()) if private else None
     plan: Any = SimpleNamespace(batch_size=size, seed=0, data=data, private_votes=lambda _: data)
@@ -83,10 +80,10 @@ def ours(model: Any, options: Any, private: bool = True, recompute: bool = False
     return step
 
 
-def opake(model: Any, options: Any, trimmed: bool = False) -> Step:
+def opake(model: Any, options: Any, trimmed: bool = False, at_once: int = 1) -> Step:
     from benchmarks.opake_peer import OpakeTrainer
 
-    peer = OpakeTrainer(model, CLIP_NORM, 1.0, options.batch_size, trimmed)
+    peer = OpakeTrainer(model.to(DEVICE, DTYPE), CLIP_NORM, 1.0, options.batch_size, trimmed, at_once)
     return lambda batch: peer.update(timed_as_noise(peer.noised)(peer.clipped_mean(batch)))
 
 
@@ -105,7 +102,7 @@ def opacus(model: Any, options: Any, mode: str) -> Step:
     return step
 
 
-TRAINERS: dict[str, Callable[[Any, Any], Step]] = {
+TRAINERS: dict[str, Callable[..., Step]] = {
     "dp-sgd": ours,
     "dp-sgd-checkpointing": partial(ours, recompute=True),
     "plain": partial(ours, private=False),
@@ -116,62 +113,55 @@ TRAINERS: dict[str, Callable[[Any, Any], Step]] = {
 }
 
 
-def start(name: str, model_name: str, options: Any) -> None:
-    torch.set_num_threads(1)
-    source = find_model(model_name)
-    model = load_model(source, torch.float32)
-    here.step = TRAINERS[name](add_lora(model, source, 16) if options.lora else model, options)
+def train(name: str, model_name: str, batches: list[list[TokenPair]], options: Any, clock: Clock) -> Any:
+    """Each step's figures, after one to warm up."""
+    source, (kind, _, at_once) = find_model(model_name), name.partition(":")
+    model = load_model(source, DTYPE)
+    model = add_lora(model, source, 16) if options.lora else model
+    step, steps = TRAINERS[kind](model, options, **{"at_once": int(at_once)} if at_once else {}), []
+    for batch in [max(batches, key=lambda own: max(pair.size for pair in own)), *batches]:
+        here.noise_seconds = clock.figures["steps"] = 0.0
+        with clock.turn("steps"):
+            step(batch)
+        steps.append({"seconds": clock.figures["steps"], "noise_seconds": here.noise_seconds} | clock.figures)
+        print(name, steps[-1], file=sys.stderr, flush=True)
+    return steps[1:]
 
 
-def take_step(batch: list[TokenPair]) -> dict[str, float]:
-    started, here.noise_seconds = time.process_time(), 0.0
-    here.step(batch)
-    seconds = time.process_time() - started
-    # `getrusage` would count what the parent held when this process began.
-    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-    return {"seconds": seconds, "noise_seconds": here.noise_seconds, "peak_memory_bytes": 1024 * int(peak)}
-
-
-def measure(options: Any, folder: Path) -> dict[str, list[dict[str, float]]]:
+def prepare(options: Any, folder: Path, _: Clock) -> tuple[str, list[list[TokenPair]]]:
     outcomes = common.real_pairs("hh_*")
-    model = str(save_slice(folder, outcomes)) if options.model == "slice" else options.model
+    model = find_or_save(options.model, folder, outcomes)
     encoder = PairEncoder(load_tokenizer(find_model(model)), 1024)
     pairs = [encoder.encode(text) for text, _ in random.Random(0).sample(outcomes, options.pairs)]
-    batches = [pairs[at : at + options.batch_size] for at in range(0, len(pairs), options.batch_size)]
-    raw: dict[str, list[dict[str, float]]] = {name: [] for name in ["dp-sgd", *options.trainers]}
-    os.environ.update(CPU_ALLOCATOR)
-    with ExitStack() as running:
-        pools = {
-            name: running.enter_context(ProcessPoolExecutor(1, get_context("spawn"), start, (name, model, options)))
-            for name in raw
-        }
-        # The first step only warms up.
-        for batch in [[max(pairs, key=lambda pair: pair.size)], *batches]:
-            for name, pool in pools.items():
-                raw[name].append(pool.submit(take_step, batch).result())
-                print(name, raw[name][-1], file=sys.stderr, flush=True)
-    return {name: steps[1:] for name, steps in raw.items()}
+    return model, [pairs[at : at + options.batch_size] for at in range(0, len(pairs), options.batch_size)]
 
 
 def main() -> None:
+    restart_with_cpu_allocator()
     parser = common.parser(__doc__)
-    parser.add_argument("--model", default=common.SMALL_MODEL, help="or `slice`, a fifteenth of that one")
+    parser.add_argument("--model", default=common.SMALL_MODEL, help=MODEL_HELP)
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--pairs", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS)[:5])
+    parser.add_argument(
+        "--trainers",
+        nargs="+",
+        default=list(TRAINERS)[:5],
+        help=f"of {', '.join(TRAINERS)}; opake:8 has 8 pairs a pass",
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        raw = measure(options, Path(folder))
+        model, batches = by_turns({"data": partial(prepare, options, Path(folder))})["data"]
+        raw = by_turns({name: partial(train, name, model, batches, options) for name in ["dp-sgd", *options.trainers]})
     table = [
         {
             "trainer": name,
-            "CPU seconds": f"{sum(step['seconds'] for step in steps):.1f}",
+            "seconds": f"{sum(step['seconds'] for step in steps):.1f}",
             "a step's time, to dp-sgd's": common.spread(
                 [step["seconds"] / own["seconds"] for step, own in zip(steps, raw["dp-sgd"], strict=True)]
             ),
             "a step's noise, ms": common.spread([1000 * step["noise_seconds"] for step in steps], 1),
-            "peak GiB": f"{steps[-1]['peak_memory_bytes'] / 2**30:.2f}",
+            "peak GiB, less imports": f"{steps[-1]['peak_memory_bytes'] / 2**30:.2f}",
         }
         for name, steps in raw.items()
     ]

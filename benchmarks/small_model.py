@@ -1,14 +1,17 @@
-"""Random stand-ins for SmolLM2-135M, for machines that cannot afford the real one."""
+"""Random models with SmolLM2-135M's tokenizer: smaller ones for a CPU, and larger ones for a GPU."""
 
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import common
+from benchmarks.sizes import SIZES, random_model
 from privray.data.pairs import Comparison, Vote
 from privray.models.source import find_model
 from privray.models.tokenizing import load_tokenizer
+
+MODEL_HELP = f"or a random one: `slice`, a fifteenth of that one, or one of {', '.join(SIZES)}"
 
 
 def save_stand_in(folder: Path, outcomes: list[tuple[Comparison, Vote]], **changes: int) -> Path:
@@ -25,6 +28,13 @@ def save_stand_in(folder: Path, outcomes: list[tuple[Comparison, Vote]], **chang
     return folder
 
 
-def save_slice(folder: Path, outcomes: list[tuple[Comparison, Vote]]) -> Path:
-    """A fifteenth of its layers and of its vocabulary, at full width: each kind of work keeps its share of a step."""
-    return save_stand_in(folder, outcomes, num_hidden_layers=2, vocab_size=49_152 // 15)
+def find_or_save(name: str, folder: Path, outcomes: list[tuple[Comparison, Vote]]) -> str:
+    """A `--model` as `align` takes it."""
+    if name == "slice":
+        # At full width, so each kind of work keeps its share of a step.
+        return str(save_stand_in(folder, outcomes, num_hidden_layers=2, vocab_size=49_152 // 15))
+    if name not in SIZES:
+        return name
+    AutoTokenizer.from_pretrained(common.SMALL_MODEL).save_pretrained(folder)
+    random_model(name).save_pretrained(folder)
+    return str(folder)
