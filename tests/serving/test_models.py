@@ -145,7 +145,8 @@ def test_the_score_is_dpos_implicit_reward(name, site, runs):
     expected = [0.1 * (log_prob(runs / name / "model", text) - log_prob(reference, text)) for text in responses]
     scored = site.http.post("/v1/score", json={"model": name, "prompt": "Help", "responses": responses}).json()
     assert [one["reward"] for one in scored["data"]] == pytest.approx(expected, abs=1e-3)
-    assert min(map(abs, expected)) > 0.005
+    # The release has new coins each time, so either reward alone may land near zero.
+    assert max(map(abs, expected)) > 0.005
 
 
 def test_each_model_carries_its_receipt(site, runs):
