@@ -26,6 +26,7 @@ import psutil
 from benchmarks import common, cpu_time
 from privray.models.source import find_model
 from privray.runtime.cluster import silence_telemetry
+from privray.runtime.threads import thread_variables
 from privray.serving.catalogue import EngineSpec, Weights
 from privray.serving.engine import Sampling, Sequence
 
@@ -140,7 +141,7 @@ def tokens(options: Any) -> tuple[list[dict[str, Any]], Any]:
         return float(engine.stdout.readline())
 
     words = ["--engine", options.engine, "--threads", options.threads, "--max-context", 512, "--port", options.port]
-    environment = {"OMP_NUM_THREADS": str(options.threads), "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = thread_variables(options.threads) | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | environment}
     rows, raw = [], []
     with (

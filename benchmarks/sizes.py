@@ -13,6 +13,7 @@ SIZES = {
     "1b": ("llama", 2048, 8192, 16, 32, 8, 128_256),
     "3b": ("llama", 3072, 8192, 28, 24, 8, 128_256),
     "8b": ("llama", 4096, 14_336, 32, 32, 8, 128_256),
+    "gemma3-270m": ("gemma3_text", 640, 2048, 18, 4, 1, 262_144),
     "gemma3-1b": ("gemma3_text", 1152, 6912, 26, 4, 1, 262_144),
 }
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -21,6 +21,7 @@ from benchmarks import common, cpu_time
 from privray.data.prompts import read_prompts
 from privray.models.source import find_model
 from privray.runtime.cluster import silence_telemetry
+from privray.runtime.threads import thread_variables
 from privray.synthesis.generators import Sampling
 from privray.workflows.synth import generating
 from privray.workflows.synth import workflow as synth
@@ -115,7 +116,7 @@ def main() -> None:
         print(json.dumps((bare if options.only == "bare" else pipeline)(options)))
         return
     words = [sys.executable, "-m", "benchmarks.synthesis", *sys.argv[1:], "--only"]
-    alone = {"OMP_NUM_THREADS": str(options.threads), "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    alone = thread_variables(options.threads) | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     raw: dict[str, list[dict[str, Any]]] = {"bare": [], "pipeline": []}
     for _ in range(options.rounds):
         for name, runs in raw.items():

@@ -12,6 +12,7 @@ from privray.runtime.capacity import find_capacity
 from privray.runtime.cluster import environment
 from privray.runtime.errors import PrivRayError, first_line
 from privray.runtime.home import home
+from privray.runtime.threads import thread_variables
 
 Result = TypeVar("Result")
 
@@ -56,7 +57,7 @@ def as_they_finish(
     # need them. One that holds none places all its work on the cluster.
     passed = {name: os.environ.get(name, "") for name in ("PRIVRAY_LEDGER", "PRIVRAY_TOKEN")}
     passed |= {"PRIVRAY_HOME": str(home()), "RAY_ADDRESS": "" if slots.cpus else ray.get_runtime_context().gcs_address}
-    threads = {"OMP_NUM_THREADS": str(max(1, slots.cpus))}
+    threads = thread_variables(slots.cpus)
     task = ray.remote(num_cpus=slots.cpus, num_gpus=slots.gpus, runtime_env={"env_vars": (variables or {}) | threads})(
         _as_task
     )

@@ -10,6 +10,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from privray.ledger.opening import open_ledger
+from privray.runtime.threads import thread_variables
 from privray.serving import budget_routes, dashboard, model_routes, site
 from privray.serving.catalogue import MODELS_APP, EngineSpec, ServedModel
 from privray.serving.gateway import Gateway
@@ -124,7 +125,7 @@ def engine_application(spec: EngineSpec) -> Any:
         "downscale_delay_s": 300,
     }
     is_fixed = spec.min_replicas == spec.max_replicas
-    environment = {"env_vars": {"OMP_NUM_THREADS": str(spec.threads)}}
+    environment = {"env_vars": thread_variables(spec.threads)}
     return serve.deployment(
         Replica,
         name=spec.key,

@@ -19,6 +19,7 @@ from privray.models.rewards import Scorer
 from privray.runtime.capacity import Capacity
 from privray.runtime.errors import InputError, PrivRayError, first_line
 from privray.runtime.shards import ray_data
+from privray.runtime.threads import thread_variables
 from privray.synthesis.generators import Engine, Generated, Generator
 from privray.synthesis.pairing import Pair, make_pairs
 
@@ -157,7 +158,7 @@ def stream(
             compute=strategy,
             num_cpus=pool.cpus,
             num_gpus=pool.gpus,
-            runtime_env={"env_vars": {"OMP_NUM_THREADS": str(pool.threads)}},
+            runtime_env={"env_vars": thread_variables(pool.threads)},
             **_FAULTS,
         )
     try:

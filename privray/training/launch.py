@@ -14,6 +14,7 @@ from privray.runtime.cluster import environment
 from privray.runtime.console import warn
 from privray.runtime.errors import PrivRayError, first_line
 from privray.runtime.locations import is_remote
+from privray.runtime.threads import thread_variables
 from privray.training.data import ReleasedVotes
 from privray.training.plan import TrainingPlan
 from privray.training.progress import showing
@@ -97,24 +98,21 @@ def _attempt(plan: TrainingPlan, workers: Workers, notes: str) -> None:
 
     def work() -> None:
         import ray.train.torch
-        import torch
 
         from privray.training.loop import train
 
-        # Ray gives a worker one thread unless told otherwise.
-        torch.set_num_threads(max(1, int(workers.cpus_each)))
         train(plan, ray.train.torch.get_device())
 
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     resources = {"CPU": workers.cpus_each} | ({"GPU": 1} if workers.use_gpu else {})
-    variables = {} if workers.use_gpu else {"env_vars": CPU_ALLOCATOR}
+    variables = thread_variables(workers.cpus_each) | ({} if workers.use_gpu else CPU_ALLOCATOR)
     trainer = TorchTrainer(
         work,
         scaling_config=ScalingConfig(
             num_workers=workers.count, use_gpu=workers.use_gpu, resources_per_worker=resources
         ),
         torch_config=torch_config("nccl" if workers.use_gpu else "gloo", notes),
-        run_config=RunConfig(name="train", storage_path=notes, worker_runtime_env=variables),
+        run_config=RunConfig(name="train", storage_path=notes, worker_runtime_env={"env_vars": variables}),
     )
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:

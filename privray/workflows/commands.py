@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from privray.runtime.threads import spin_briefly
 from privray.workflows import options, results
 from privray.workflows.align.options import AlignOptions, FitRewardOptions
 from privray.workflows.audit import options as audit
@@ -47,6 +48,7 @@ class Command:
 
     def __call__(self, values: dict[str, Any]) -> dict[str, Any]:
         """The one way in, for the command line, Python and a job's steps."""
+        spin_briefly()
         from privray.workflows.datasets import spooled
         from privray.workflows.system_errors import explained
 
