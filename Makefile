@@ -7,8 +7,10 @@ INSTALLED := .venv/.installed
 INSTALLER ?= pip
 # Then torch's dependencies come later, and all is compiled at once. A few packages ship files that do not compile.
 TORCH_FLAGS := $(if $(filter uv,$(INSTALLER)),--no-deps --no-compile)
+# The CPU suites expect fp32 and gloo, on a machine with a GPU too.
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 # Much of the time goes on one thread's imports, so two processes of one thread beat one of two.
-PYTEST_TWICE := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+PYTEST_TWICE := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: install demo docs test test-unit test-slow test-cluster test-gpu test-vllm lint
 
@@ -57,7 +59,7 @@ test-unit: $(INSTALLED)
 	$(PYTEST_TWICE) -m unit
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m 'slow and not vllm'
+	$(PYTEST) -m 'slow and not vllm'
 
 test-gpu: $(INSTALLED)
 	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU"; exit 1; }
@@ -69,7 +71,7 @@ test-gpu: $(INSTALLED)
 # In a network and a process table of their own, so that no port clashes and no node outlives the tests.
 test-cluster: $(INSTALLED)
 	unshare --map-root-user --net --pid --fork --mount-proc --kill-child \
-		bash -c 'ip link set lo up; $(BIN)/pytest -m cluster $(ARGS); exit $$?'
+		bash -c 'ip link set lo up; $(PYTEST) -m cluster $(ARGS); exit $$?'
 
 test-vllm: .venv-vllm/.vllm
 	.venv-vllm/bin/pytest -m vllm
