@@ -95,7 +95,10 @@ def test_a_reward_run_judges_all_the_policies_against_one_opponent(trained):
     judge = find_judge(JudgingOptions.parse(judge=trained / "reward"))
     prompts, firsts, seconds, _ = map(list, zip(*TEXTS, strict=True))
     rewards = their_rewards(trained / "reward/model", TEXTS, together=True)
-    assert judge.verdicts(prompts, firsts, seconds)[:, 0].tolist() == (rewards[:, 0] > rewards[:, 1]).tolist()
+    gaps = (rewards[:, 0] - rewards[:, 1]).numpy()
+    # The coins are new in each run, so a gap may be small enough for the judge to call it a tie.
+    clear = np.abs(gaps) > 1e-4
+    assert clear.any() and judge.verdicts(prompts, firsts, seconds)[clear, 0].tolist() == (gaps[clear] > 0).tolist()
     options = {"data": trained / "held-out.jsonl", "judge": trained / "reward", "max_new_tokens": 4, "samples": 0}
     found = privray.evaluate([trained / "dpo", trained / "ipo"], against=trained / "dpo", **options)
     (difference,) = (one["difference"] for one in found["differences"] if one["measure"] == "win_rate")
