@@ -5,6 +5,7 @@ import json
 import math
 import random
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,8 @@ def public_face(folder):
     """All of a release but its votes, its time and its random ids."""
     receipt = json.loads((folder / "receipt.json").read_text())
     pages = {name: (folder / name).read_text() for name in ("README.md", "report.html", "config.yaml")}
-    for varying in (receipt.pop("created"), receipt.pop("charge_id"), str(folder)):
+    minute = f"{datetime.fromisoformat(receipt['created']):%Y-%m-%d %H:%M}"
+    for varying in (receipt.pop("created"), minute, receipt.pop("charge_id"), str(folder)):
         pages = {name: page.replace(varying, "") for name, page in pages.items()}
     # The hashes, and so the signature, cover the votes.
     receipt["files"] = sorted(receipt["files"])

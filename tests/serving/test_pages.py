@@ -131,7 +131,7 @@ def test_an_edited_folder_or_a_failed_audit_says_not_to_sign(made, tmp_path, mon
     shutil.copytree(made / "home", tmp_path / "home")
     monkeypatch.setenv("PRIVRAY_HOME", str(tmp_path / "home"))
     folder = shutil.copytree(made / "without", tmp_path / "copy")
-    (audits := tmp_path / "home/owner/evaluations").mkdir()
+    (audits := tmp_path / "home/owner/evaluations").mkdir(exist_ok=True)
     failed = json.dumps({"target": str(folder), "ok": False, "attacks": {"model": {"right": 987654}}})
     for year, expected in ((2000, False), (2999, True)):
         (audits / f"{year}0101T000000.000000.json").write_text(failed)
