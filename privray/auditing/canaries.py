@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from privray.data.cells import written_id
 from privray.data.pairs import NO_RESPONSE, Comparison, Vote
 from privray.evaluation.samples import Sample
 from privray.privacy.coins import Coins
@@ -43,7 +44,7 @@ def as_rows(texts: Iterable[Comparison], votes: Iterable[int], people: Iterable[
 
 
 def sample_rows(sample: Sample) -> Iterator[dict[str, Any]]:
-    return as_rows(sample, sample.votes[sample.rows].tolist(), sample.column("annotator"))
+    return as_rows(sample, sample.votes[sample.rows].tolist(), map(written_id, sample.column("annotator")))
 
 
 def write_rows(file: Path, rows: Iterable[dict[str, Any]]) -> str:

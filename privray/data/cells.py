@@ -13,6 +13,12 @@ from privray.data.turns import MARK
 Row = dict[str, Any]
 _STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|(?<=\})\s+(?=\{)""")
 
+# What spreadsheets, R, pandas and databases write for a missing value. Case matters: Nan and Na are names.
+PLACEHOLDERS = frozenset(
+    {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#ERROR!"}
+    | {"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "None", "NULL", "null", "\\N"}
+)
+
 
 @lru_cache(maxsize=4096)
 def normal_name(name: str) -> str:
@@ -112,3 +118,8 @@ def number(value: Any, column: str) -> float | None:
 def label(value: Any) -> str:
     """One spelling for a vote label or a person's id: 1, 1.0 and " 1 " are the same, as are A and a."""
     return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", str(value).strip().casefold())
+
+
+def written_id(name: str) -> str:
+    """A `label` for a file that will be read again, where a person called Nan must not pass for a missing value."""
+    return name.capitalize() if name in PLACEHOLDERS else name

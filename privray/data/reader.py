@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from privray.data.cells import Row, at_path, is_blank, label, text
+from privray.data.cells import PLACEHOLDERS, Row, at_path, is_blank, label, text
 from privray.data.columns import NO_PROMPT, Paths, mapped_shape, normal_path, parse_columns
 from privray.data.exports import Export, export_of
 from privray.data.files.limits import TOO_DEEP
@@ -192,7 +192,12 @@ class Reader:
         value = at_path(row, self.annotator_column)
         if is_blank(value):
             raise RowError(f"{self.annotator_column!r} is blank, so the vote cannot count against its annotator")
-        return label(text(value, self.annotator_column))
+        if (name := text(value, self.annotator_column).strip()) in PLACEHOLDERS:
+            raise RowError(
+                f"{self.annotator_column!r} marks a missing value, so the vote cannot count against its annotator "
+                "(if it is a real id, write it in another letter case)"
+            )
+        return label(name)
 
     def _has_shape(self, names: Collection[str]) -> bool:
         if self.mapping:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from privray.artifacts.releases import find_release
+from privray.data.cells import written_id
 from privray.data.pair_files import RICH_MESSAGES, Form
 from privray.data.pii import require_detector
 from privray.data.reader import ORIGIN, TIES_DROPPED
@@ -65,6 +66,7 @@ def _rows(pairs: PrivatePairs, scrubbed: Scrubbed, names: dict[str, str | None])
         responses = map(response_chat, text.responses) if form.is_rich else text.responses
         row = dict(zip(columns, (prompt, *responses, words[votes[position]]), strict=True))
         row |= {TOOLS: tools} if form.is_rich else {}
+        given["annotator"] = written_id(given["annotator"] or "")
         yield row | {name: given[key] for key, name in names.items() if name}
 
 

@@ -137,6 +137,13 @@ def test_a_vote_with_no_annotator_is_refused(tmp_path):
         privray.release(path, epsilon=1, annotator_column="worker", out=tmp_path / "out")
 
 
+@pytest.mark.parametrize("placeholder", ["#N/A", "#REF!", "NA", " n/a", "NaN", "nan", "None", "NULL", "\\N"])
+def test_a_placeholder_is_not_one_more_annotator(tmp_path, placeholder):
+    path = write_jsonl(tmp_path / "a.jsonl", [side_by_side(1, "a", "Nan"), side_by_side(2, "a", placeholder)])
+    with pytest.raises(privray.InputError, match="line 2: 'worker' marks a missing value"):
+        privray.release(path, epsilon=1, annotator_column="worker", out=tmp_path / "out")
+
+
 def test_a_derived_release_has_its_own_rate_and_is_free(tmp_path):
     parent = release_with(b"k", write_jsonl(tmp_path / "a.jsonl", numbered(20_000)), tmp_path / "two", epsilon=2)
     child = release_with(b"j", tmp_path / "two", tmp_path / "half", epsilon=0.5)

@@ -42,7 +42,8 @@ def test_a_release_that_flips_too_seldom_is_caught(monkeypatch, capsys):
 
 
 def test_an_annotators_vote_is_held_against_its_share_of_epsilon(tmp_path):
-    data = write_jsonl(tmp_path / "d.jsonl", [row | {"who": n % 3} for n, row in enumerate(numbered(9))])
+    people = (0, 1, "Nan")
+    data = write_jsonl(tmp_path / "d.jsonl", [row | {"who": people[n % 3]} for n, row in enumerate(numbered(9))])
     found = audit(data, epsilon=2, annotator_column="who", max_per_annotator=2, canaries=3000)
     assert found["claim_for_a_vote"]["epsilon"] == 1 and 0.8 < found["attacks"]["release"]["epsilon_lower_bound"] < 1.1
 

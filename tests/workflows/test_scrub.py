@@ -75,7 +75,7 @@ def test_duplicates_go_whichever_way_the_votes_went(scrub, tmp_path):
         kept.append(read_jsonl(tmp_path / f"{name}.jsonl"))
     assert [row | {"winner": "ab"[row["winner"] == "a"]} for row in kept[0]] == kept[1]
     assert all(row[f"response_{row['winner']}"] == rows[int(row["id"])]["chosen"] for row in kept[0])
-    by_person = [row | {"who": who} for row in rows[:2] for who in "xy"]
+    by_person = [row | {"who": who} for row in rows[:2] for who in ("Nan", "Null")]
     assert scrub(by_person, annotator_column="who", out=tmp_path / "people.jsonl")["pairs"] == 2
     assert privray.inspect(tmp_path / "people.jsonl", annotator_column="who")["annotators"] == 2
 
