@@ -1,4 +1,5 @@
 # Release, PrivSFT then PrivDPO, and evaluate: minutes on a few CPU cores.
+# If your data says who voted, ε covers each person. For each vote alone, add --set protect=row.
 format_version: 2
 variables:
   data: examples/help_desk.jsonl

@@ -9,6 +9,8 @@ steps:
       model: EleutherAI/pythia-14m
       methods: [dpprefsyn, random-reward, dp-sgd, dpo]
       epsilons: [2]
+      # The paper protects each row, and not each person.
+      protect: row
       seeds: [0, 1, 2]
       prompts: $prompts
       generator: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -11,6 +11,8 @@ steps:
       model: $model
       methods: [dpprefsyn, random-reward, dp-sgd, dpo]
       epsilons: [0.5, 1, 2, 4, 8]
+      # The paper protects each row, and not each person.
+      protect: row
       seeds: [0, 1, 2]
       fresh_coins: true
       prompts: $prompts

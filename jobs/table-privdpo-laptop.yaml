@@ -10,6 +10,8 @@ steps:
       methods: [dpo, privdpo, rr, duchi, piecewise, dp-sgd]
       losses: [unbiased, likelihood]
       epsilons: [1]
+      # The paper protects each row, and not each person.
+      protect: row
       seeds: [0, 1, 2]
       fresh_coins: true
       epochs: 1

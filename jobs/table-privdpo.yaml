@@ -11,6 +11,8 @@ steps:
       methods: [dpo, privdpo, rr, duchi, piecewise, dp-sgd]
       losses: [unbiased, likelihood]
       epsilons: [0.5, 1, 2]
+      # The paper protects each row, and not each person.
+      protect: row
       seeds: [0, 1, 2]
       fresh_coins: true
       sft: true

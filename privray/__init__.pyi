@@ -74,7 +74,7 @@ def inspect(
     vote_values: str | dict[str, Any] | None = None,
     good_from: float | None = None,
     ties: Literal["coin", "drop"] | None = "coin",
-    drop_quoting_rows: bool | None = False,
+    drop_quoting_rows: bool | None = None,
     id_column: str | None = None,
     annotator_column: str | None = None,
     max_per_annotator: int | None = None,
@@ -90,15 +90,16 @@ def inspect(
     Args:
         data: private preference data: files, folders, globs or URIs
         columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-            and tie are read)
+        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+            only words such as a, b and tie are read)
         good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
         ties: settle each tie by a fair coin, or leave ties out (default: coin)
-        drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-            (default: off)
-        id_column: the column of row ids, which are never published (default: rows are known by their text)
-        annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-            covers one row)
+        drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+            released or paid for, and their text is not protected)
+        id_column: the column of row ids, which are never published, or none (default: one with a name such as
+            id)
+        annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+            user_id)
         max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
         samples: how many pairs to show (default: 2)
         model: show the first example as this model will see it (default: show only the text)
@@ -106,10 +107,10 @@ def inspect(
         max_length: with --model, the most tokens of a prompt and one response (default: 1024)
 
     Returns:
-        What `privray inspect --json` prints, as a dictionary: shape, files, pairs, ties, annotators, skipped,
-            skipped_reasons, skipped_rows, unused_columns, characters, exposed_votes, misread_votes,
-            quoted_rows, repeated_rows, feedback, thumbs_up, as_the_model_sees_it, overlapping_rows, samples,
-            warnings.
+        What `privray inspect --json` prints, as a dictionary: shape, files, pairs, ties, annotators,
+            annotator_column, id_column, skipped, skipped_reasons, skipped_rows, unused_columns, characters,
+            exposed_votes, misread_votes, quoted_rows, repeated_rows, feedback, thumbs_up, as_the_model_sees_it,
+            overlapping_rows, samples, warnings.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -125,7 +126,7 @@ def scrub(
     vote_values: str | dict[str, Any] | None = None,
     good_from: float | None = None,
     ties: Literal["coin", "drop"] | None = "coin",
-    drop_quoting_rows: bool | None = False,
+    drop_quoting_rows: bool | None = None,
     id_column: str | None = None,
     annotator_column: str | None = None,
     max_per_annotator: int | None = None,
@@ -140,15 +141,16 @@ def scrub(
         data: private preference data: files, folders, globs or URIs
         out: a new .jsonl or .parquet file, which is as private as the data
         columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-            and tie are read)
+        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+            only words such as a, b and tie are read)
         good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
         ties: settle each tie by a fair coin, or leave ties out (default: coin)
-        drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-            (default: off)
-        id_column: the column of row ids, which are never published (default: rows are known by their text)
+        drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+            released or paid for, and their text is not protected)
+        id_column: the column of row ids, which are never published, or none (default: one with a name such as
+            id)
         annotator_column: the column that says who voted, so that two people's rows never count as duplicates
-            (default: any two rows can)
+            (default: one with a name such as worker or user_id)
         max_per_annotator: the most votes to keep from each person (default: all)
         similarity: how alike the prompts and both responses must be for two pairs to be near-duplicates
             (default: 0.85)
@@ -171,10 +173,12 @@ def plan(
     vote_values: str | dict[str, Any] | None = None,
     good_from: float | None = None,
     ties: Literal["coin", "drop"] | None = "coin",
-    drop_quoting_rows: bool | None = False,
+    drop_quoting_rows: bool | None = None,
     id_column: str | None = None,
     annotator_column: str | None = None,
     max_per_annotator: int | None = None,
+    protect: Literal["person", "row"] | None = None,
+    repeats: Literal["once", "separate"] | None = None,
     method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo"] | None = "privdpo",
     delta: float | None = None,
     sft: bool | None = False,
@@ -186,6 +190,7 @@ def plan(
     epsilons: float | Sequence[float] | str | None = [],
     annotators: int | None = None,
     account: str | None = None,
+    fresh_coins: bool | None = False,
     model: str | PathLike[str] | None = None,
     revision: str | None = None,
     gpu_memory: float | None = None,
@@ -204,16 +209,21 @@ def plan(
         ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
             or else a file in PRIVRAY_HOME)
         columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-            and tie are read)
+        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+            only words such as a, b and tie are read)
         good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
         ties: settle each tie by a fair coin, or leave ties out (default: coin)
-        drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-            (default: off)
-        id_column: the column of row ids, which are never published (default: rows are known by their text)
-        annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-            covers one row)
+        drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+            released or paid for, and their text is not protected)
+        id_column: the column of row ids, which are never published, or none (default: one with a name such as
+            id)
+        annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+            user_id)
         max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
+        protect: what ε covers: all that one person gave, or each row alone (default: person, where the data
+            says who voted)
+        repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
+            once, unless that would leave many out)
         method: the privacy method; dp-sgd protects the text as well as the votes, and dpo is not private
             (default: privdpo)
         delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
@@ -227,6 +237,7 @@ def plan(
         annotators: with --rows, how many people voted, to plan for protecting all of each one's votes (default:
             each row is protected alone)
         account: say how many such runs fit on this ledger account (default: no account is read)
+        fresh_coins: with data, plan to pay again for rows that were released before (default: off)
         model: with --gpu-memory, say which ways of training this model fit (default: plan privacy alone)
         revision: the hub model's branch, tag or commit (default: main)
         gpu_memory: with --model, one GPU's memory in GiB, such as 24 (default: plan privacy alone)
@@ -253,12 +264,15 @@ def release(
     vote_values: str | dict[str, Any] | None = None,
     good_from: float | None = None,
     ties: Literal["coin", "drop"] | None = "coin",
-    drop_quoting_rows: bool | None = False,
+    drop_quoting_rows: bool | None = None,
     id_column: str | None = None,
     annotator_column: str | None = None,
     max_per_annotator: int | None = None,
+    protect: Literal["person", "row"] | None = None,
+    repeats: Literal["once", "separate"] | None = None,
     epsilon: float | None = None,
     account: str | None = None,
+    fresh_coins: bool | None = False,
     method: Literal["privdpo", "central"] | None = "privdpo",
     delta: float | None = None,
     encoder: str | PathLike[str] | None = None,
@@ -268,8 +282,8 @@ def release(
 ) -> ReleaseResult:
     """Randomize the votes, extend a release, or derive a smaller ε.
 
-    The text is published verbatim. Deriving a smaller ε from a release is free. So is `extend`, which
-    randomizes only the rows that the earlier release lacks.
+    The text is published. Rows that were released before keep their released votes, so only a first release is
+    charged. Deriving a smaller ε from a release is free too.
 
     Args:
         data: private data (files, folders, globs or URIs), or a release
@@ -277,31 +291,39 @@ def release(
         ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
             or else a file in PRIVRAY_HOME)
         columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-            and tie are read)
+        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+            only words such as a, b and tie are read)
         good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
         ties: settle each tie by a fair coin, or leave ties out (default: coin)
-        drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-            (default: off)
-        id_column: the column of row ids, which are never published (default: rows are known by their text)
-        annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-            covers one row)
+        drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+            released or paid for, and their text is not protected)
+        id_column: the column of row ids, which are never published, or none (default: one with a name such as
+            id)
+        annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+            user_id)
         max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
+        protect: what ε covers: all that one person gave, or each row alone (default: person, where the data
+            says who voted)
+        repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
+            once, unless that would leave many out)
         epsilon: the privacy budget ε, which private data needs; smaller is more private (default: a release's
             own)
         account: the ledger account to charge (default: the one that knows this data, or a new one)
+        fresh_coins: pay again for rows that were released before, with new noise (default: off)
         method: privdpo flips votes at random; central replaces them with the votes of a private reward
             (default: privdpo)
         delta: the δ of central's guarantee (default: 1e-5, or a tenth of 1/rows or 1/annotators if less)
         encoder: the public sentence encoder that central uses (default: sentence-transformers/all-MiniLM-L6-v2)
-        extend: an earlier release to add to, so that only the new rows are randomized (default: a new release)
+        extend: an earlier release to add to, with its settings, so that only the new rows are randomized
+            (default: the one that has any of these rows or people, or else a new release)
         already_randomized: flip no votes, because they were randomized at ε when they were cast (default: off,
             or as in the release that is extended)
         resume: do not fail if --out is finished already; an unfinished release is always resumed (default: off)
 
     Returns:
         What `privray release --json` prints, as a dictionary: unit, epsilon, delta, mechanism, account,
-            charge_id, charged, parameters, base_model, protected, not_protected, totals, signature, out, pairs.
+            charge_id, charged, parameters, base_model, protected, not_protected, totals, signature, out, pairs,
+            ok, problems.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -319,10 +341,10 @@ def forget(
 ) -> ForgetResult:
     """Leave an annotator out of a release, and list what holds them.
 
-    Nothing is randomized again or charged. Later extensions leave these people out too.
+    Nothing is randomized again or charged. Later runs leave these people out, and what holds them is refused.
 
     Args:
-        release: a release that was made with --annotator-column
+        release: a release, a run or synthetic pairs, whose data said who voted
         annotator: the id of a person to leave out
         out: a new or empty folder for the output, or an s3:// URI
         ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
@@ -349,12 +371,15 @@ def align(
     vote_values: str | dict[str, Any] | None = None,
     good_from: float | None = None,
     ties: Literal["coin", "drop"] | None = "coin",
-    drop_quoting_rows: bool | None = False,
+    drop_quoting_rows: bool | None = None,
     id_column: str | None = None,
     annotator_column: str | None = None,
     max_per_annotator: int | None = None,
+    protect: Literal["person", "row"] | None = None,
+    repeats: Literal["once", "separate"] | None = None,
     epsilon: float | None = None,
     account: str | None = None,
+    fresh_coins: bool | None = False,
     method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo"] | None = "privdpo",
     delta: float | None = None,
     sft: bool | None = False,
@@ -393,8 +418,9 @@ def align(
 ) -> AlignResult:
     """Train a model on preferences, privately.
 
-    Leaves a model, a receipt and a report in `out`. Private data is charged; training on a release is free.
-    `model` may also be a transformers or peft model in memory, which is left as it is.
+    Leaves a model, a receipt and a report in `out`. Private data is charged, unless its votes were released
+    before. `ok` is false if the model is damaged, or could learn nothing. `model` may also be a transformers or
+    peft model in memory, which is left as it is.
 
     Args:
         data: private data (files, folders, globs or URIs), or a release
@@ -403,19 +429,25 @@ def align(
         ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
             or else a file in PRIVRAY_HOME)
         columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-            and tie are read)
+        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+            only words such as a, b and tie are read)
         good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
         ties: settle each tie by a fair coin, or leave ties out (default: coin)
-        drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-            (default: off)
-        id_column: the column of row ids, which are never published (default: rows are known by their text)
-        annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-            covers one row)
+        drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+            released or paid for, and their text is not protected)
+        id_column: the column of row ids, which are never published, or none (default: one with a name such as
+            id)
+        annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+            user_id)
         max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
+        protect: what ε covers: all that one person gave, or each row alone (default: person, where the data
+            says who voted)
+        repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
+            once, unless that would leave many out)
         epsilon: the privacy budget ε, which private data needs; smaller is more private (default: a release's
             own)
         account: the ledger account to charge (default: the one that knows this data, or a new one)
+        fresh_coins: pay again for rows that were released before, with new noise (default: off)
         method: the privacy method; dp-sgd protects the text as well as the votes, and dpo is not private
             (default: privdpo)
         delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
@@ -471,7 +503,7 @@ def align(
     Returns:
         What `privray align --json` prints, as a dictionary: unit, epsilon, delta, mechanism, account,
             charge_id, charged, parameters, base_model, protected, not_protected, totals, signature, out, pairs,
-            model, report, steps, validation, verdict.
+            ok, problems, model, report, steps, validation, verdict.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -490,12 +522,15 @@ def fit_reward(
     vote_values: str | dict[str, Any] | None = None,
     good_from: float | None = None,
     ties: Literal["coin", "drop"] | None = "coin",
-    drop_quoting_rows: bool | None = False,
+    drop_quoting_rows: bool | None = None,
     id_column: str | None = None,
     annotator_column: str | None = None,
     max_per_annotator: int | None = None,
+    protect: Literal["person", "row"] | None = None,
+    repeats: Literal["once", "separate"] | None = None,
     epsilon: float | None = None,
     account: str | None = None,
+    fresh_coins: bool | None = False,
     method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo"] | None = "privdpo",
     delta: float | None = None,
     sft: bool | None = False,
@@ -544,19 +579,25 @@ def fit_reward(
         ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
             or else a file in PRIVRAY_HOME)
         columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-            and tie are read)
+        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+            only words such as a, b and tie are read)
         good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
         ties: settle each tie by a fair coin, or leave ties out (default: coin)
-        drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-            (default: off)
-        id_column: the column of row ids, which are never published (default: rows are known by their text)
-        annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-            covers one row)
+        drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+            released or paid for, and their text is not protected)
+        id_column: the column of row ids, which are never published, or none (default: one with a name such as
+            id)
+        annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+            user_id)
         max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
+        protect: what ε covers: all that one person gave, or each row alone (default: person, where the data
+            says who voted)
+        repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
+            once, unless that would leave many out)
         epsilon: the privacy budget ε, which private data needs; smaller is more private (default: a release's
             own)
         account: the ledger account to charge (default: the one that knows this data, or a new one)
+        fresh_coins: pay again for rows that were released before, with new noise (default: off)
         method: the privacy method; dp-sgd protects the text as well as the votes, and dpo is not private
             (default: privdpo)
         delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
@@ -611,7 +652,7 @@ def fit_reward(
     Returns:
         What `privray fit-reward --json` prints, as a dictionary: unit, epsilon, delta, mechanism, account,
             charge_id, charged, parameters, base_model, protected, not_protected, totals, signature, out, pairs,
-            model, report, steps, validation, verdict.
+            ok, problems, model, report, steps, validation, verdict.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -637,8 +678,8 @@ def export(
         out: a new or empty folder, or an s3:// URI; the model goes in its model/
         ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
             or else a file in PRIVRAY_HOME)
-        precision: the merged weights' number format: fp32 gives the adapter's logits, and bf16 is half the size
-            and suits a GPU (default: fp32; a model that has no adapter is copied as it is)
+        precision: the weights' number format: bf16 keeps what was learnt when a GPU server loads it, and fp32
+            gives the run's exact logits, but only while it is loaded in fp32 (default: bf16)
 
     Returns:
         What `privray export --json` prints, as a dictionary: unit, epsilon, delta, mechanism, account,
@@ -662,12 +703,16 @@ def synth(
     vote_values: str | dict[str, Any] | None = None,
     good_from: float | None = None,
     ties: Literal["coin", "drop"] | None = "coin",
-    drop_quoting_rows: bool | None = False,
+    drop_quoting_rows: bool | None = None,
     id_column: str | None = None,
     annotator_column: str | None = None,
     max_per_annotator: int | None = None,
+    protect: Literal["person", "row"] | None = None,
+    repeats: Literal["once", "separate"] | None = None,
     epsilon: float | None = None,
     account: str | None = None,
+    fresh_coins: bool | None = False,
+    allow_shared_prompts: bool | None = False,
     revision: str | None = None,
     generator_model: str | None = None,
     delta: float | None = None,
@@ -701,19 +746,27 @@ def synth(
         ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
             or else a file in PRIVRAY_HOME)
         columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-            and tie are read)
+        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+            only words such as a, b and tie are read)
         good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
         ties: settle each tie by a fair coin, or leave ties out (default: coin)
-        drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-            (default: off)
-        id_column: the column of row ids, which are never published (default: rows are known by their text)
-        annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-            covers one row)
+        drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+            released or paid for, and their text is not protected)
+        id_column: the column of row ids, which are never published, or none (default: one with a name such as
+            id)
+        annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+            user_id)
         max_per_annotator: the most votes kept from each person (default: all)
+        protect: what ε covers: all that one person gave, or each row alone (default: person, where the data
+            says who voted)
+        repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
+            once, unless that would leave many out)
         epsilon: the privacy budget ε, which private data needs; smaller is more private (default: a release's
             own)
         account: the ledger account to charge (default: the one that knows this data, or a new one)
+        fresh_coins: pay again for rows that were released before, with new noise (default: off)
+        allow_shared_prompts: accept --prompts that the private data has too, because they were public to begin
+            with (default: off)
         revision: the hub generator's branch, tag or commit (default: main)
         generator_model: which model to ask at the generator's URL (default: its only one)
         delta: the δ of the guarantee (default: 1e-5, or a tenth of 1/rows if less)
@@ -740,8 +793,8 @@ def synth(
     Returns:
         What `privray synth --json` prints, as a dictionary: unit, epsilon, delta, mechanism, account,
             charge_id, charged, parameters, base_model, protected, not_protected, totals, signature, out, pairs,
-            report, generator, engine, prompts, dropped, pairs_with_cut_off, candidates, max_new_tokens,
-            temperature, gap_quantile, seed.
+            ok, problems, report, generator, engine, prompts, dropped, pairs_with_cut_off, candidates,
+            max_new_tokens, temperature, gap_quantile, seed.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -758,7 +811,7 @@ def evaluate(
     vote_values: str | dict[str, Any] | None = None,
     good_from: float | None = None,
     ties: Literal["coin", "drop"] | None = "coin",
-    drop_quoting_rows: bool | None = False,
+    drop_quoting_rows: bool | None = None,
     id_column: str | None = None,
     annotator_column: str | None = None,
     max_per_annotator: int | None = None,
@@ -784,15 +837,16 @@ def evaluate(
         run: the models to measure: run folders, a run's reference/ folder, or the URL of `privray serve`
         data: held-out pairs or thumbs, or a release of them
         columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-            and tie are read)
+        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+            only words such as a, b and tie are read)
         good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
         ties: settle each tie by a fair coin, or leave ties out (default: coin)
-        drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-            (default: off)
-        id_column: the column of row ids, which are never published (default: rows are known by their text)
-        annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-            covers one row)
+        drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+            released or paid for, and their text is not protected)
+        id_column: the column of row ids, which are never published, or none (default: one with a name such as
+            id)
+        annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+            user_id)
         max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
         judge: measure a win rate, judged by this reward model or its run, `synth` folder, or OpenAI-compatible
             URL (default: no win rate)
@@ -832,12 +886,15 @@ def sweep(
     vote_values: str | dict[str, Any] | None = None,
     good_from: float | None = None,
     ties: Literal["coin", "drop"] | None = "coin",
-    drop_quoting_rows: bool | None = False,
+    drop_quoting_rows: bool | None = None,
     id_column: str | None = None,
     annotator_column: str | None = None,
     max_per_annotator: int | None = None,
+    protect: Literal["person", "row"] | None = None,
+    repeats: Literal["once", "separate"] | None = None,
     epsilon: float | None = None,
     account: str | None = None,
+    fresh_coins: bool | None = False,
     method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo"] | None = "privdpo",
     delta: float | None = None,
     sft: bool | None = False,
@@ -888,8 +945,8 @@ def sweep(
     learning_rates: float | Sequence[float] | str | None = [],
     betas: float | Sequence[float] | str | None = [],
     seeds: int | Sequence[int] | str | None = [],
-    fresh_coins: bool | None = False,
     prompts: str | PathLike[str] | None = None,
+    allow_shared_prompts: bool | None = False,
     generator: str | PathLike[str] | None = None,
     candidates: int | None = None,
     max_prompts: int | None = None,
@@ -909,19 +966,26 @@ def sweep(
         ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
             or else a file in PRIVRAY_HOME)
         columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-            and tie are read)
+        vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+            only words such as a, b and tie are read)
         good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
         ties: settle each tie by a fair coin, or leave ties out (default: coin)
-        drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-            (default: off)
-        id_column: the column of row ids, which are never published (default: rows are known by their text)
-        annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-            covers one row)
+        drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+            released or paid for, and their text is not protected)
+        id_column: the column of row ids, which are never published, or none (default: one with a name such as
+            id)
+        annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+            user_id)
         max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
+        protect: what ε covers: all that one person gave, or each row alone (default: person, where the data
+            says who voted)
+        repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
+            once, unless that would leave many out)
         epsilon: the privacy budget ε, which private data needs; smaller is more private (default: a release's
             own)
         account: the ledger account to charge (default: the one that knows this data, or a new one)
+        fresh_coins: pay for a new release for each seed, even of rows that were released before, so that the
+            intervals cover the privacy noise too (default: off)
         method: the privacy method; dp-sgd protects the text as well as the votes, and dpo is not private
             (default: privdpo)
         delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
@@ -986,9 +1050,9 @@ def sweep(
         learning_rates: the learning rates to try, as in 1e-5,3e-5 (default: --learning-rate)
         betas: the values of β to try, as in 0.1,0.5 (default: --beta)
         seeds: the seeds to repeat each run with, as in 0,1,2 (default: --seed)
-        fresh_coins: pay for a new release for each seed, so that the intervals cover the privacy noise too
-            (default: off)
         prompts: a file of public prompts (default: none, but DPPrefSyn needs one)
+        allow_shared_prompts: accept --prompts that the private data has too, because they were public to begin
+            with (default: off)
         generator: the model that writes DPPrefSyn's responses (default: --model)
         candidates: responses that DPPrefSyn generates for each prompt (default: 5)
         max_prompts: give DPPrefSyn only this many prompts, from the top (default: all)
@@ -1077,7 +1141,8 @@ def sign_off(
     """Write one page for a privacy officer to sign.
 
     It verifies the folder first. If `ok` is false, the page says not to sign. `best_guess` is how often someone
-    who had even odds can be right, given the lineage's `total`. Both are None if that is not private.
+    who had even odds can be right, given the `total` of all that was paid for on its data. Both are None if
+    that is not private.
 
     Args:
         folder: any folder with a receipt: a release, a run, a model or synthetic pairs
@@ -1201,7 +1266,7 @@ class audit:
         vote_values: str | dict[str, Any] | None = None,
         good_from: float | None = None,
         ties: Literal["coin", "drop"] | None = "coin",
-        drop_quoting_rows: bool | None = False,
+        drop_quoting_rows: bool | None = None,
         id_column: str | None = None,
         annotator_column: str | None = None,
         max_per_annotator: int | None = None,
@@ -1249,15 +1314,16 @@ class audit:
             epsilon: the ε to audit; nothing is charged
             model: the model to train
             columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-            vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-                and tie are read)
+            vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+                only words such as a, b and tie are read)
             good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
             ties: settle each tie by a fair coin, or leave ties out (default: coin)
-            drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-                (default: off)
-            id_column: the column of row ids, which are never published (default: rows are known by their text)
-            annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-                covers one row)
+            drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+                released or paid for, and their text is not protected)
+            id_column: the column of row ids, which are never published, or none (default: one with a name such as
+                id)
+            annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+                user_id)
             max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
             method: the privacy method, which for this audit is always dp-sgd (default: dp-sgd)
             delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
@@ -1324,7 +1390,7 @@ class audit:
         vote_values: str | dict[str, Any] | None = None,
         good_from: float | None = None,
         ties: Literal["coin", "drop"] | None = "coin",
-        drop_quoting_rows: bool | None = False,
+        drop_quoting_rows: bool | None = None,
         id_column: str | None = None,
         annotator_column: str | None = None,
         max_per_annotator: int | None = None,
@@ -1340,15 +1406,16 @@ class audit:
         Args:
             target: the run or the synthetic set to audit
             columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-            vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-                and tie are read)
+            vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+                only words such as a, b and tie are read)
             good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
             ties: settle each tie by a fair coin, or leave ties out (default: coin)
-            drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-                (default: off)
-            id_column: the column of row ids, which are never published (default: rows are known by their text)
-            annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-                covers one row)
+            drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+                released or paid for, and their text is not protected)
+            id_column: the column of row ids, which are never published, or none (default: one with a name such as
+                id)
+            annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+                user_id)
             max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
             data: the target's private data (default: where it was read from)
             held_out: similar pairs that the target never saw (default: those it held out)
@@ -1373,10 +1440,12 @@ class audit:
         vote_values: str | dict[str, Any] | None = None,
         good_from: float | None = None,
         ties: Literal["coin", "drop"] | None = "coin",
-        drop_quoting_rows: bool | None = False,
+        drop_quoting_rows: bool | None = None,
         id_column: str | None = None,
         annotator_column: str | None = None,
         max_per_annotator: int | None = None,
+        protect: Literal["person", "row"] | None = None,
+        repeats: Literal["once", "separate"] | None = None,
         method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo", "dpprefsyn"]
         | None = "privdpo",
         delta: float | None = None,
@@ -1427,16 +1496,21 @@ class audit:
         Args:
             target: a run to audit, or private data to try a mechanism on
             columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-            vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-                and tie are read)
+            vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+                only words such as a, b and tie are read)
             good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
             ties: settle each tie by a fair coin, or leave ties out (default: coin)
-            drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-                (default: off)
-            id_column: the column of row ids, which are never published (default: rows are known by their text)
-            annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-                covers one row)
+            drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+                released or paid for, and their text is not protected)
+            id_column: the column of row ids, which are never published, or none (default: one with a name such as
+                id)
+            annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+                user_id)
             max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
+            protect: what ε covers: all that one person gave, or each row alone (default: person, where the data
+                says who voted)
+            repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
+                once, unless that would leave many out)
             method: the privacy method to try on private data (default: privdpo)
             delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
             sft: fine-tune on the responses first, within the same budget (default: off)
@@ -1570,12 +1644,15 @@ class federate:
         vote_values: str | dict[str, Any] | None = None,
         good_from: float | None = None,
         ties: Literal["coin", "drop"] | None = "coin",
-        drop_quoting_rows: bool | None = False,
+        drop_quoting_rows: bool | None = None,
         id_column: str | None = None,
         annotator_column: str | None = None,
         max_per_annotator: int | None = None,
+        protect: Literal["person", "row"] | None = None,
+        repeats: Literal["once", "separate"] | None = None,
         epsilon: float | None = None,
         account: str | None = None,
+        fresh_coins: bool | None = False,
         method: Literal["dp-sgd", "privdpo", "dpo"] | None = "dp-sgd",
         delta: float | None = None,
         clip_norm: float | None = None,
@@ -1595,19 +1672,25 @@ class federate:
             ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
                 or else a file in PRIVRAY_HOME)
             columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
-            vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 (default: only words such as a, b
-                and tie are read)
+            vote_values: what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 (default:
+                only words such as a, b and tie are read)
             good_from: count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)
             ties: settle each tie by a fair coin, or leave ties out (default: coin)
-            drop_quoting_rows: leave out rows that quote another row's response, which can give its vote away
-                (default: off)
-            id_column: the column of row ids, which are never published (default: rows are known by their text)
-            annotator_column: the column that says who voted, so that ε covers all of a person's votes (default: ε
-                covers one row)
+            drop_quoting_rows: leave out or trim the rows whose text gives a vote away (default: on where votes are
+                released or paid for, and their text is not protected)
+            id_column: the column of row ids, which are never published, or none (default: one with a name such as
+                id)
+            annotator_column: the column that says who voted, or none (default: one with a name such as worker or
+                user_id)
             max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
+            protect: what ε covers: all that one person gave, or each row alone (default: person, where the data
+                says who voted)
+            repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
+                once, unless that would leave many out)
             epsilon: the privacy budget ε, which private data needs; smaller is more private (default: a release's
                 own)
             account: the ledger account to charge (default: the one that knows this data, or a new one)
+            fresh_coins: pay again for rows that were released before, with new noise (default: off)
             method: the privacy method; privdpo protects no text, and dpo nothing (default: dp-sgd)
             delta: the δ of DP-SGD's guarantee (default: 1e-5, or a tenth of 1/rows if less)
             clip_norm: the norm to which DP-SGD clips each pair's gradient (default: 0.1)

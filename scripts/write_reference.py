@@ -141,7 +141,11 @@ def job_spec() -> Iterator[str]:
     yield _table(
         ["Key", "Where", "What it holds"],
         [
-            ["`format_version`", "the top", f"1 for one command, and {FORMAT_VERSION} for steps"],
+            [
+                "`format_version`",
+                "the top",
+                f"1 for one command, 2 for steps, and {FORMAT_VERSION} in an output's config",
+            ],
             ["`command`", "the top, or a step", "one of the commands below"],
             ["`options`", "beside `command`", "the command's options, by their Python names"],
             ["`steps`", "the top", "commands to run in order; a finished step is not run or charged again"],
@@ -153,6 +157,10 @@ def job_spec() -> Iterator[str]:
             ],
             ["`gpus`", "beside `steps`", "the fewest GPUs that the job may run on (default: 0)"],
         ],
+    )
+    yield (
+        "`--set OPTION=VALUE` goes to every step that takes it. So if a step stops to ask, answer as in "
+        "`--set protect=row`, which reaches only the steps that read private data."
     )
     yield "## Commands"
     runnable = (command for command in COMMANDS.values() if command.in_specs)

@@ -1,7 +1,10 @@
 import json
 import os
+import random
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -173,3 +176,29 @@ def crashing(owner, name, *, after=True, on_call=1):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
         patch.setattr(owner, name, crash)
         yield
+
+
+def sentence(rng, words=8):
+    """Made-up words, so that no two sentences share any."""
+    return " ".join("".join(rng.choices("bcdfghklmnprstaeiou", k=7)) for _ in range(words)).capitalize() + "."
+
+
+def sentences(count, seed=0):
+    """Pairs of made-up sentences."""
+    rng = random.Random(seed)
+    return [{"prompt": sentence(rng), "chosen": sentence(rng), "rejected": sentence(rng)} for _ in range(count)]
+
+
+@contextmanager
+def unrecorded():
+    """The ledger and the owner's folder forget what the block did, so that another world's run can follow it."""
+    import privray
+
+    home = Path(os.environ["PRIVRAY_HOME"])
+    if not privray.budget.list()["accounts"]:
+        privray.budget.create("team", unit="vote", epsilon=100, delta=0.01)
+    with tempfile.TemporaryDirectory() as folder:
+        backup = shutil.copytree(home, Path(folder, "home"))
+        yield
+        shutil.rmtree(home)
+        shutil.copytree(backup, home)

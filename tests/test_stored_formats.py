@@ -2,7 +2,9 @@
 
 import hashlib
 import shutil
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from fastapi.testclient import TestClient
@@ -12,15 +14,29 @@ from privray.federated.rounds import Rounds
 from privray.federated.routes import application
 from privray.federated.silo import Silo
 from privray.ledger.store import Ledger
-from tests.helpers import ROOT, numbered, read_jsonl, released
+from privray.workflows.synth import private_prompts
+from tests.helpers import ROOT, numbered, read_jsonl, released, sentences
+
+
+def is_unfinished(out):
+    return (out / "shards").exists() or ((out / "metrics.jsonl").exists() and not (out / "model").exists())
+
+
+def relocate(folder, written_at, now_at):
+    """A fixture names the folder that it was written in."""
+    # A finished output's receipt covers its config.
+    configs = [path for path in folder.glob("*/config.yaml") if is_unfinished(path.parent)]
+    for path in (*configs, *folder.glob("home/owner/charges/*/source.json")):
+        path.write_text(path.read_text().replace(written_at, str(now_at)))
+    with closing(sqlite3.connect(folder / "home/ledger.sqlite")) as db, db:
+        db.execute("UPDATE privray_charges SET output = replace(output, ?, ?)", (written_at, str(now_at)))
 
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     folder = shutil.copytree(ROOT / "tests/stored/1", tmp_path / "stored")
     monkeypatch.setenv("PRIVRAY_HOME", str(folder / "home"))
-    for path in (folder / "unfinished/config.yaml", *folder.glob("home/owner/charges/*/source.json")):
-        path.write_text(path.read_text().replace("/tmp/stored-1", str(folder)))
+    relocate(folder, "/tmp/stored-1", folder)
     return folder
 
 
@@ -31,12 +47,13 @@ def test_the_ledger_release_spec_and_owners_record_open(stored):
     assert privray.release(stored / "release", epsilon=1, out=stored / "less")["pairs"] == 8
     assert privray.submit(stored / "release/config.yaml", set=["epsilon=1", f"out={stored}/again"])["pairs"] == 8
     with pytest.raises(privray.BudgetError):
-        privray.release(stored / "votes.jsonl", epsilon=0.1, account="team", out=stored / "over")
+        privray.release(stored / "votes.jsonl", epsilon=1.1, account="team", fresh_coins=True, out=stored / "over")
 
 
-def test_the_ledger_still_knows_its_data(stored, capsys):
-    privray.release(stored / "votes.jsonl", epsilon=1, out=stored / "again")
-    assert "released before" in capsys.readouterr().err
+def test_the_ledger_still_knows_its_data(stored):
+    privray.release(stored / "votes.jsonl", epsilon=2, out=stored / "again")
+    assert released(stored / "again") == released(stored / "release")
+    assert privray.budget.show("team")["spent_epsilon"] == 2
 
 
 def test_a_ledger_with_no_table_of_steps_pays_for_dp_sgd(stored, without_ray):
@@ -44,7 +61,7 @@ def test_a_ledger_with_no_table_of_steps_pays_for_dp_sgd(stored, without_ray):
     with pytest.raises(privray.BudgetError, match="'team' has spent"):
         privray.align(stored / "votes.jsonl", **options)
     privray.budget.create("records", unit="record", epsilon=1)
-    privray.align(stored / "votes.jsonl", account="records", **options)
+    privray.align(sentences(8), account="records", **options)
     assert privray.verify(stored / "run")["charge_checked"] and privray.verify(stored / "release")["charge_checked"]
 
 
@@ -62,8 +79,7 @@ def records(stored, monkeypatch):
     """A DP-SGD run and a synthesis, both cut short, on the data and the model of `stored/1`."""
     folder = shutil.copytree(ROOT / "tests/stored/1-records", stored / "records")
     monkeypatch.setenv("PRIVRAY_HOME", str(folder / "home"))
-    for path in (*folder.glob("*/config.yaml"), *folder.glob("home/owner/charges/*/source.json")):
-        path.write_text(path.read_text().replace("/tmp/stored-1", str(stored)))
+    relocate(folder, "/tmp/stored-1", stored)
     return folder
 
 
@@ -149,12 +165,15 @@ def interrupted(stored, monkeypatch):
 
     Their accounts are spent to the cap. There is also a release that was extended and then lost a person.
     """
+    return beside_the_base(stored, "2-interrupted", "/tmp/stored-2")
+
+
+def beside_the_base(stored, name, written_at):
     shutil.rmtree(stored / "home")
-    folder = shutil.copytree(ROOT / "tests/stored/2-interrupted", stored, dirs_exist_ok=True)
-    for path in (*folder.glob("*/config.yaml"), *folder.glob("home/owner/charges/*/source.json")):
-        path.write_text(path.read_text().replace("/tmp/stored-2", str(folder)))
+    folder = shutil.copytree(ROOT / "tests/stored" / name, stored, dirs_exist_ok=True)
+    relocate(folder, written_at, folder)
     # A run's state is filed under a hash of its --out.
-    for state in (folder / "states").iterdir():
+    for state in folder.glob("states/*"):
         name = hashlib.sha256(bytes(folder / state.name)).hexdigest()[:32]
         shutil.copytree(state, folder / "home/owner/runs" / name)
     return folder
@@ -220,3 +239,94 @@ def test_an_index_of_ids_with_capitals_and_padded_annotators_still_matches(editi
     assert released(out) == released(interrupted / "third")
     assert len(released(out)) == 15 and not forgotten & {row["prompt"] for row in released(out)}
     assert privray.verify(out)["ok"] and privray.budget.show("weekly")["spent_epsilon"] == 2
+
+
+@pytest.fixture
+def unguarded(stored):
+    """Outputs from before text was trimmed and people were found. Their data has end tags, repeats and a `worker`."""
+    return beside_the_base(stored, "3-unguarded", "/tmp/stored-5")
+
+
+def winning_words(folder):
+    return {row["chosen"].split()[0].lower() for row in released(folder)}
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+@pytest.mark.parametrize(("data", "latest"), [("tagged", "tagged"), ("grown", "grown-more")], ids=["no index", "index"])
+def test_a_release_of_untrimmed_text_is_extended_and_no_vote_is_tossed_twice(data, latest, is_named, unguarded):
+    rows, out, before = read_jsonl(unguarded / f"{data}.jsonl"), unguarded / "next", spending()
+    rows = [row | {"prompt": row["prompt"].replace("'", "’").upper()} for row in rows]
+    if not is_named:
+        # The ledger knows these rows only as they were spelt then.
+        rows = read_jsonl(unguarded / f"{data}.jsonl")
+        with pytest.raises(privray.InputError, match="--protect row"):
+            privray.release(rows, epsilon=0.01, out=out)
+    elif latest != data:
+        # The ledger has the later edition at the place where it was written, so its text is not at hand.
+        with pytest.raises(privray.InputError, match="10 more are known only as they were spelt"):
+            privray.release(rows, extend=unguarded / data, out=out)
+    options = {"extend": unguarded / latest} if is_named else {"epsilon": 0.01, "protect": "row"}
+    assert privray.release(rows, out=out, **options)["parameters"]["new_pairs"] == 10
+    assert winning_words(unguarded / latest) < winning_words(out) and "</s>" not in str(released(out))
+    assert [totals for totals, _ in spending().values()] == [totals for totals, _ in before.values()]
+
+
+def assert_same_course(out, finished):
+    """`finished` has the metrics that the release which wrote the fixture went on to."""
+    for ours, theirs in zip(read_jsonl(out / "metrics.jsonl"), read_jsonl(finished), strict=True):
+        for name in {"loss", "gradient_norm", "validation_pairs", "validation_reward_margin"} & set(theirs):
+            assert ours[name] == pytest.approx(theirs[name], rel=0.02)
+
+
+@pytest.mark.parametrize("method", ["privdpo", "duchi"])
+def test_a_run_from_before_the_split_by_prompt_resumes_on_its_own_rows(method, unguarded, without_ray):
+    out, before = unguarded / f"stopped-{method}", spending()
+    assert privray.align(unguarded / "shared.jsonl", model=unguarded / "base", out=out, resume=True)["pairs"] == 26
+    assert_finished_for_free(out, before)
+    if method == "privdpo":
+        assert_same_course(out, unguarded / "privdpo-finished.jsonl")
+
+
+def test_a_central_release_a_reward_run_and_an_export_open(unguarded, without_ray):
+    for name in ("central", "reward", "export"):
+        assert_finished_for_free(unguarded / name, spending())
+    assert len(privray.rewards(unguarded / "export")(["Hello"], ["Sorry."])) == 1
+    run = privray.align(unguarded / "central", model=unguarded / "base", max_steps=1, out=unguarded / "run")
+    assert (run["mechanism"], run["pairs"]) == ("central", 12)
+
+
+@pytest.fixture
+def guarded(stored):
+    """Version 4 of the ledger, 3 of the index and of a config, and 2 of a sweep."""
+    return beside_the_base(stored, "4", "/tmp/stored-6")
+
+
+def test_a_ledger_of_version_4_and_its_index_know_each_row_each_person_and_each_response(guarded):
+    rows = read_jsonl(guarded / "export.jsonl")
+    for number in (3, 4, 20):
+        with pytest.raises(privray.BudgetError, match="'team'"):
+            privray.release([rows[number] | {"worker": "new"}], epsilon=1, fresh_coins=True, out=guarded / "refused")
+    second_vote, quoting = sentences(2, seed=9)
+    quoting["prompt"] += f" You said: {rows[0]['chosen']}"
+    rows = [*rows[1:], second_vote | {"id": 90, "worker": "w1"}, quoting | {"id": 91, "worker": "new"}]
+    assert privray.release(rows, epsilon=0.01, out=guarded / "next")["parameters"]["new_pairs"] == 0
+    later, earlier = (released(guarded / name) for name in ("next", "third"))
+    assert len(later) == 22 and all(row in earlier for row in later)
+
+
+def test_a_run_with_a_config_of_version_3_resumes_and_a_sweep_of_version_2_goes_on(guarded, without_ray):
+    before, given = spending(), {"model": guarded / "base", "lora": True, "lora_rank": 2}
+    privray.align(guarded / "short.jsonl", out=guarded / "stopped", resume=True, **given)
+    assert_same_course(guarded / "stopped", guarded / "finished.jsonl")
+    record = guarded / "sweep/sweep.json"
+    record.write_text(record.read_text().replace("/tmp/stored-6", str(guarded)))
+    found = privray.sweep(guarded / "short.jsonl", epsilons=0.5, max_steps=1, parallel=1, out=record.parent, **given)
+    assert [run["epsilon"] for run in found["runs"]] == [0.5]
+    assert [totals for totals, _ in spending().values()] == [totals for totals, _ in before.values()]
+
+
+def test_a_charge_for_records_still_knows_its_private_prompts(guarded):
+    [file] = guarded.glob("home/owner/charges/*/questions.npy")
+    prompts = [(("user", read_jsonl(guarded / "secret.jsonl")[2]["prompt"]),)]
+    with pytest.raises(privray.InputError, match="in the private data too"):
+        private_prompts.require_public(prompts, private_prompts.remembered(file.parent.name))

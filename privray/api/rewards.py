@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
+from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.lineage import inherited_limits, inherited_receipts
 from privray.artifacts.signing import signer_after
 from privray.data.conversations import prompt_turns
@@ -48,6 +49,9 @@ class RewardFunction:
         """Seal a policy that was trained from `model` on these rewards and public prompts, and on nothing else."""
         trained, base = find_model(str(folder)), find_model(str(model))
         inherited = inherited_receipts(base)
+        require_nobody_forgotten(
+            f"what {folder} was trained from", [self._receipt, *inherited], str(ledger) if ledger else None
+        )
         limits = ["Any other data that the training saw: PrivRay did not run it, and takes the trainer's word."]
         policy = {
             "created": now(),
@@ -68,4 +72,5 @@ def rewards(
     cluster that a prompt draws.
     """
     paid = open_rewards(str(release), str(encoder) if encoder else None)
+    require_nobody_forgotten(release, [paid.receipt], None)
     return RewardFunction(paid, seed)

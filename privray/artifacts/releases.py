@@ -1,5 +1,6 @@
 """Open a release, once sure that it is what its receipt says."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.data.pair_files import PAIRS, holds_thumbs, part_files, read_part
+from privray.ledger.accounts import Charge
+from privray.ledger.opening import AnyLedger
 from privray.mechanisms.central.plan import MECHANISM as CENTRAL
 from privray.mechanisms.dpprefsyn.plan import MECHANISM as DPPREFSYN
 from privray.mechanisms.votes.randomized_response import VotePlan
@@ -152,3 +155,15 @@ def summary(out: Path, receipt: Receipt) -> dict[str, Any]:
     """A receipt's headline, as the commands that write one return it."""
     fields = receipt.model_dump(mode="json", exclude={"format_version", "created", "parents", "files"})
     return {"out": str(out), "pairs": receipt.parameters.get("pairs"), **fields}
+
+
+def releases_at_hand(charge: Charge, ledger: AnyLedger, needed: str = PAIR_FILES) -> list[Release]:
+    """Open the folders that still hold what a charge paid for, as far as the ledger knows where those are."""
+    found = []
+    for place in dict.fromkeys([charge.output, *(place for _, place, _ in ledger.receipts(charge=charge.id))]):
+        with suppress(InputError, OSError):
+            release = Release.open(locate(place), needed)
+            is_derived = release.receipt.mechanism == RANDOMIZED_RESPONSE and release.receipt.parents
+            if release.receipt.charge_id == charge.id and not is_derived:
+                found.append(release)
+    return found

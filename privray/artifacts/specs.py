@@ -1,43 +1,75 @@
-"""Job specs, in YAML. A stored format, as every output holds one. Version 1 has one command; version 2 has steps."""
+"""Job specs, in YAML. A stored format, as every output holds one.
 
+Version 1 has one command, and version 2 may have steps. An output's has version 3 if its data was read under today's
+defaults, and its held-out rows were chosen by their prompts.
+"""
+
+import hashlib
 import json
+import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 from pydantic import BaseModel
 
 from privray.data.identity import Forgotten
 from privray.data.selection import PrivatePairs
+from privray.data.snapshot import joint_keys
 from privray.runtime.errors import InputError, first_line
 from privray.runtime.home import charge_folder, owner_folder
 from privray.runtime.storage import write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG = "config.yaml"
 OWNER = "owner:"
 # Until a run finishes: what its receipt will rest on. People edit the config, as when a folder has moved.
 SETTINGS = "settings.json"
 
 
-def record_source(charge_id: str, locations: list[str], pairs: PrivatePairs) -> str:
-    """Note in the owner's folder what a charge read and skipped. Gives the reference that stands for it."""
+def record_source(charge_id: str, locations: list[str], pairs: PrivatePairs, inputs: str | None = None) -> str:
+    """Note in the owner's folder what a charge read and skipped. Gives the reference that stands for it.
+
+    `inputs` is its `inputs_digest`, if its output can be used again.
+    """
     record = {
         "format_version": 1,
         "data": locations,
         "skipped": pairs.left_out,
         "skipped_rows": pairs.snapshot.skipped_rows,
         "forgotten": pairs.snapshot.forgotten.as_json(),
+        "inputs": inputs,
     }
     write_atomically(owner_folder("charges", charge_id) / "source.json", json.dumps(record, indent=2))
     return OWNER + charge_id
 
 
+def record_reuse(charge_id: str, locations: list[str], pairs: PrivatePairs) -> str:
+    """As `record_source`, for a run that pays nothing. It leaves the charge's own record as it is."""
+    return record_source(f"{charge_id}.{secrets.token_hex(4)}", locations, pairs)
+
+
+def inputs_digest(pairs: PrivatePairs, *settings: object) -> str:
+    """Name the kept rows, their people, and the settings that they were read and paid for under. No vote goes in."""
+    keys = pairs.snapshot.keys[pairs.kept]
+    rows = np.sort(joint_keys(keys["text"], keys["person"]))
+    return hashlib.sha256(rows.tobytes() + repr(settings).encode()).hexdigest()
+
+
+def inputs_digest_of(charge_id: str) -> str | None:
+    return _source(charge_id).get("inputs")
+
+
 def forgotten_by(charge_id: str) -> Forgotten:
     """Who had been forgotten when a charge read its data. A resumed run must read the same rows."""
+    return Forgotten.from_json(_source(charge_id).get("forgotten", {}))
+
+
+def _source(charge_id: str) -> dict[str, Any]:
     record = charge_folder(charge_id) / "source.json"
-    return Forgotten.from_json(json.loads(record.read_bytes()).get("forgotten", {}) if record.exists() else {})
+    return json.loads(record.read_bytes()) if record.exists() else {}
 
 
 def private_paths(data: Any) -> Any:
@@ -53,7 +85,7 @@ def private_paths(data: Any) -> Any:
 def write_spec(folder: Path, command: str, options: BaseModel, data: str | list[str]) -> None:
     # The ledger's URL, or a sink's, may hold a password.
     values = options.model_dump(exclude={"ledger", "report_to", "resume"}, exclude_none=True) | {"data": data}
-    spec = {"format_version": 1, "command": command, "options": values}
+    spec = {"format_version": FORMAT_VERSION, "command": command, "options": values}
     (folder / CONFIG).write_text(yaml.safe_dump(spec, sort_keys=False, allow_unicode=True), encoding="utf-8")
     if command in ("align", "fit-reward"):
         settings = options.model_dump(mode="json", exclude={"ledger", "report_to", "resume", "data", "out", "model"})
@@ -64,6 +96,11 @@ def read_spec(path: Path) -> tuple[str, dict[str, Any]]:
     """An output's own."""
     spec = load_spec(path)
     return str(spec.get("command")), with_underscores(spec.get("options", {}))
+
+
+def began_in_first_formats(folder: Path) -> bool:
+    """Whether a stored output's data was read, and its rows held out, as they were before version 3."""
+    return load_spec(folder / CONFIG).get("format_version", 1) < FORMAT_VERSION
 
 
 def is_made_from_a_folder(folder: Path) -> bool:

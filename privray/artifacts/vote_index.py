@@ -1,7 +1,8 @@
-"""The index of all that was released under one charge, in the owner's folder. A stored format.
+"""The index of the rows that one charge paid for, in the owner's folder. A stored format.
 
 It is a row of segments, each with the rows that one edition added. The ledger has an extension for each, and gives
 a number to one segment only. So a copy of the index that is out of date, or that lost a race, is known for what it is.
+Only a release of flipped votes has votes in it. Any other charge has an index so that its people can be forgotten.
 """
 
 import hashlib
@@ -9,34 +10,74 @@ import io
 import json
 import secrets
 import zipfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from privray.artifacts.releases import Release
 from privray.artifacts.specs import CONFIG, read_spec
 from privray.data.columns import normal_path
 from privray.data.identity import Forgotten
-from privray.data.row_hashes import RowHashes, read_hashes
+from privray.data.scanning import snapshot_of_release
+from privray.data.selection import PrivatePairs
+from privray.data.snapshot import Keys, Snapshot, is_among
 from privray.ledger.accounts import Charge, ConflictError, State
 from privray.ledger.erasures import edition_of
 from privray.ledger.opening import AnyLedger
-from privray.ledger.samples import DataSample
-from privray.mechanisms.votes import randomized_response as votes
-from privray.mechanisms.votes.extension import Released, has_usable_ids
+from privray.mechanisms.votes.extension import ALIAS, ROW, Released
+from privray.privacy.receipt import Receipt
 from privray.runtime.errors import InputError
-from privray.runtime.home import charge_folder, owner_folder
+from privray.runtime.home import charge_folder, owner_folder, scratch
 from privray.runtime.locations import make_folder
-from privray.runtime.locks import locked
+from privray.runtime.locks import in_turn
 from privray.runtime.storage import files_under, is_occupied, write_atomically
 
-# Version 2 adds each id's exact spelling, and has each person under their plain one.
-FORMAT_VERSION = 2
-_INHERITED = ("id_column", "annotator_column", "drop_quoting_rows", "good_from")
+# Version 2 adds each id's exact spelling, and has each person under their plain one. Version 3 has shorter hashes,
+# of text that is spelt more loosely, and the needles of quotations.
+FORMAT_VERSION = 3
+
+
+class NoIndexError(InputError):
+    """The released votes are not on this machine."""
+
+
+@dataclass(frozen=True)
+class IndexSettings:
+    """How the first edition's data was read. The fields have the names of the flags.
+
+    With `first_formats`, the index or its release is from before version 3, and may hold text as it was read then.
+    """
+
+    columns: str | None = None
+    vote_values: str | None = None
+    good_from: float | None = None
+    id_column: str | None = None
+    annotator_column: str | None = None
+    repeats: str | None = None
+    drop_quoting_rows: bool | None = None
+    first_formats: bool = False
+
+    @staticmethod
+    def of(values: dict[str, Any]) -> "IndexSettings":
+        known = {field.name: values[field.name] for field in fields(IndexSettings) if field.name in values}
+        return IndexSettings(**known)
+
+    @staticmethod
+    def of_first_formats(values: dict[str, Any]) -> "IndexSettings":
+        # The guards were off unless they were asked for, and no repeat was ever left out.
+        return IndexSettings.of(values | {"drop_quoting_rows": None, "repeats": "separate", "first_formats": True})
+
+
+class StoredEdition(NamedTuple):
+    id: str
+    output: str
+    new_pairs: int
 
 
 def rows_folder(charge_id: str, edition: str) -> Path:
@@ -46,31 +87,45 @@ def rows_folder(charge_id: str, edition: str) -> Path:
 
 
 class _Segments:
-    """The index's files. `settings` has the reading options that every edition keeps."""
+    """The index's files."""
 
     def __init__(self, charge_id: str) -> None:
         self.folder = charge_folder(charge_id) / "index"
         self.count = sum(name.endswith(".npz") for name in files_under(self.folder))
 
-    def settings(self) -> dict[str, Any]:
-        if not all(path.exists() for path in (self.folder / "index.json", *map(self.path, range(self.count or 1)))):
+    @property
+    def exists(self) -> bool:
+        return (self.folder / "index.json").exists()
+
+    def begin(self, released: Released, settings: IndexSettings, content: str) -> None:
+        make_folder(self.folder)
+        self.count = 0
+        self.append(released, content=content)
+        self.save(settings)
+
+    def save(self, settings: IndexSettings) -> None:
+        write_atomically(self.folder / "index.json", json.dumps({"format_version": FORMAT_VERSION, **asdict(settings)}))
+
+    def stored_settings(self) -> dict[str, Any]:
+        if not (self.exists and all(self.path(number).exists() for number in range(self.count or 1))):
             raise self.stale()
         with self.reading(path := self.folder / "index.json"):
-            settings = json.loads(path.read_bytes())
-            version = settings.pop("format_version")
-        if version > FORMAT_VERSION:
-            raise InputError(f"{self.folder} has a later format; upgrade PrivRay to read it")
-        return settings
+            stored = json.loads(path.read_bytes())
+            if stored["format_version"] <= FORMAT_VERSION:
+                return stored
+        raise InputError(f"{self.folder} has a later format; upgrade PrivRay to read it")
 
     def path(self, number: int, ending: str = "npz") -> Path:
         return self.folder / f"{number:05d}.{ending}"
 
     def load(self, number: int) -> dict[str, Any]:
-        with self.reading(path := self.path(number)), np.load(io.BytesIO(path.read_bytes())) as stored:
-            return {"exact_ids": np.zeros(len(stored["rows"]), "S16")} | dict(stored)
+        with self.reading(path := self.path(number)), np.load(io.BytesIO(path.read_bytes())) as archive:
+            stored = vars(Released()) | dict(archive)
+            is_old = stored["rows"].dtype != ROW
+            return stored | {"is_old": is_old, "rows": _upgraded(stored) if is_old else stored["rows"]}
 
-    def parts(self) -> list[Released]:
-        return [Released(*(stored[name] for name in vars(Released()))) for stored in map(self.load, range(self.count))]
+    def loaded(self) -> list[dict[str, Any]]:
+        return list(map(self.load, range(self.count)))
 
     def append(self, released: Released, **notes: Any) -> None:
         np.savez(content := io.BytesIO(), **vars(released), **notes)
@@ -88,106 +143,160 @@ class _Segments:
         except (ValueError, KeyError, EOFError, TypeError, AttributeError, zipfile.BadZipFile, NotImplementedError):
             raise InputError(
                 f"{path} is damaged, so PrivRay cannot tell which rows were released; restore {self.folder.parent} "
-                "from a backup, or pay for a new release on a new account"
+                "from a backup, or pay again with --fresh-coins"
             ) from None
 
-    def stale(self) -> InputError:
-        return InputError(
+    def stale(self) -> NoIndexError:
+        return NoIndexError(
             "the index of what was released is missing or out of date; "
             f"copy the latest {self.folder.parent} here from the machine or the backup that has it"
         )
 
 
-def forgotten_under(charge_id: str, erasures: int) -> Forgotten:
-    """The people that a charge's editions have forgotten, in as many `erasures` as the ledger has."""
+def _upgraded(stored: dict[str, Any]) -> NDArray[Any]:
+    """Convert the rows of versions 1 and 2. Today's hashes of ids and people are the first halves of theirs."""
+
+    def halves(hashes: NDArray[np.bytes_]) -> Keys:
+        return np.frombuffer(np.ascontiguousarray(hashes).tobytes(), "<u8")[::2]
+
+    old, rows = stored["rows"], np.zeros(len(stored["rows"]), ROW)
+    rows["text"] = rows["responses"] = halves(old["text"])
+    rows["any_case_id"], rows["person"], rows["exchanges"] = halves(old["id"]), halves(old["person"]), old["exchanges"]
+    if "exact_ids" in stored:
+        rows["id"] = halves(stored["exact_ids"])
+    return rows
+
+
+def _joined(segments: list[dict[str, Any]]) -> Released:
+    return Released.joined([Released(*(stored[name] for name in vars(Released()))) for stored in segments])
+
+
+def begin_index(charge_id: str, released: Released, settings: IndexSettings, content: str = "") -> None:
+    """Write a new charge's index. A run that is finishing after a crash may find it there, and extended since."""
+    if not (segments := _Segments(charge_id)).exists:
+        segments.begin(released, settings, content)
+
+
+def index_people(charge_id: str, pairs: PrivatePairs, settings: IndexSettings) -> None:
+    """Note whom a charge holds, where its mechanism releases no vote of theirs."""
+    if settings.annotator_column:
+        rows = Released.of(pairs.snapshot, pairs.kept, np.zeros_like(pairs.kept), np.empty(0, np.uint64)).rows
+        begin_index(charge_id, Released(rows, np.zeros(len(rows), np.bool_)), settings)
+
+
+def people_in(charge_id: str) -> Keys:
+    """Give the people whom a charge's first edition holds, if its index is here."""
     segments = _Segments(charge_id)
-    column, parts = segments.settings()["annotator_column"], segments.parts()
-    if sum(len(part.forgotten) > 0 for part in parts) < erasures:
+    people = segments.load(0)["rows"]["person"] if segments.exists else np.empty(0, np.uint64)
+    return people[people != 0]
+
+
+def forgotten_under(charge_id: str, erasures: int) -> Forgotten:
+    """Give the people that a charge's editions have forgotten, in as many `erasures` as the ledger has."""
+    segments = _Segments(charge_id)
+    column, loaded = segments.stored_settings()["annotator_column"], segments.loaded()
+    if sum(len(stored["forgotten"]) > 0 for stored in loaded) < erasures:
         raise segments.stale()
-    past = Released.joined(parts)
-    texts = past.rows["text"][np.isin(past.rows["person"], past.forgotten)]
+
+    past = _joined(loaded)
+    texts = past.rows["text"][is_among(past.rows["person"], past.forgotten_people)]
     columns = [normal_path(column)] if column else []
-    return Forgotten(frozenset(past.forgotten.tolist()), frozenset(columns), frozenset(texts.tolist()))
+    return Forgotten(frozenset(past.forgotten.tolist()), frozenset(columns), frozenset(map(np.uint64.tobytes, texts)))
 
 
 class VoteIndex:
-    """An index that is known to be as new as the ledger, and to have the edition that it was opened with."""
+    """An index that is known to be as new as the ledger, and to have the edition that it was opened with.
 
-    def __init__(self, release: Release, ledger: AnyLedger) -> None:
-        self._release, self._receipt, self._ledger = release, release.receipt, ledger
-        self._segments = segments = _Segments(release.receipt.charge_id)
-        if not (segments.folder / "index.json").exists():
-            self._begin()
-        self.settings = segments.settings()
+    `at_hand` has folders that hold its editions. Versions 1 and 2 need those, for the text of their rows.
+    """
+
+    def __init__(self, receipt: Receipt, at_hand: Sequence[Release], ledger: AnyLedger) -> None:
+        self.receipt, self._at_hand, self._ledger = receipt, at_hand, ledger
+        self._segments = segments = _Segments(receipt.charge_id)
+        if not segments.exists:
+            self._begin_from_a_folder()
+        stored = segments.stored_settings()
+        if stored["format_version"] < FORMAT_VERSION:
+            segments.save(IndexSettings.of_first_formats(next(map(_config, at_hand), {}) | stored))
+        self.settings = IndexSettings.of(segments.stored_settings())
+
         # A crash may have come between the last segment and its entry in the ledger.
         if segments.count > 1 and not segments.charge_of(segments.count - 1):
             self._enter(segments.count - 1)
+
         if self._in_ledger() - self._in_index():
             raise segments.stale()
-        if lost := self._in_index().union([edition_of(self._receipt)]) - self._in_ledger() - {self._receipt.charge_id}:
+        if lost := self._in_index().union([edition_of(receipt)]) - self._in_ledger() - {receipt.charge_id}:
             raise InputError(
-                f"the ledger lacks edition {min(lost)} of {release.folder}, so a vote could be randomized twice. It "
-                "may come from an older backup; restore the latest ledger and owner's folder, or pay for a new "
-                "release"
+                f"the ledger lacks edition {min(lost)} of this release, so a vote could be randomized twice. It may "
+                "come from an older backup; restore the latest ledger and owner's folder, or pay again with "
+                "--fresh-coins"
             )
+        self._loaded = segments.loaded()
 
     def released(self) -> Released:
-        return Released.joined(self._segments.parts())
+        return _joined(self._loaded)
 
-    def hashes(self) -> RowHashes:
-        """Of the rows of the edition that it was opened with."""
-        ids = rows_folder(self._receipt.charge_id, edition_of(self._receipt))
-        if not is_occupied(ids) and (self._receipt.parameters["max_per_annotator"] or self.config().get("id_column")):
+    def without_aliases(self, past: Released) -> Keys:
+        """Give the hashes of the rows that are still known only as they were spelt in the first formats."""
+        old = [stored["rows"]["text"] for stored in self._loaded if stored["is_old"]]
+        texts = past.rows["text"][~is_among(past.rows["person"], past.forgotten_people)]
+        return texts[is_among(texts, np.concatenate([np.empty(0, np.uint64), *old]))]
+
+    def aliases_at_hand(self, folder: Path) -> NDArray[Any]:
+        """Work out today's hashes for rows of the first formats, from the editions that are still on disk."""
+        lacking, found = self.without_aliases(self.released()), [np.empty(0, ALIAS)]
+        for release in self._at_hand:
+            if len(lacking):
+                aliases = np.array(snapshot_of_release(release.pairs, None, folder, with_aliases=True).aliases, ALIAS)
+                found.append(aliases[is_among(aliases["first_text"], lacking)])
+                lacking = lacking[~is_among(lacking, aliases["first_text"])]
+        return np.concatenate(found)
+
+    def edition_with(self, content: str, out: Path | None = None) -> StoredEdition | None:
+        """Find the edition that has just this content, and that was first written to `out`, if that is given."""
+        for number, stored in enumerate(self._loaded):
+            output = str(stored.get("output"))
+            if str(stored.get("content")) == content and (out is None or output == str(out)):
+                return StoredEdition(
+                    self._segments.charge_of(number) or self.receipt.charge_id, output, len(stored["rows"])
+                )
+        return None
+
+    def add(self, added: Released, mechanism: str, out: Path, content: str) -> str:
+        """Give the new edition's id. Only once this returns may its votes be published."""
+        self._segments.append(added, mechanism=mechanism, output=str(out), content=content, nonce=secrets.token_hex(16))
+        return self._enter(self._segments.count - 1).id
+
+    def _begin_from_a_folder(self) -> None:
+        """Before version 3, a release got its index only when it was first extended."""
+        root = self.receipt.charge_id
+        if edition_of(self.receipt) != root and self._ledger.charge(edition_of(self.receipt)) is None:
+            raise InputError(f"the ledger lacks edition {edition_of(self.receipt)}; restore the latest backup")
+        first = next((one for one in self._at_hand if edition_of(one.receipt) == root), None)
+        if first is None or self._segments.count > 1 or self._in_ledger():
             raise self._segments.stale()
-        with self._segments.reading(ids):
-            return read_hashes(self._release.pairs, ids if is_occupied(ids) else None)
 
-    def repeated(self, content: bytes, out: Path) -> tuple[Charge, int] | None:
-        """The latest edition and its count of new rows, if that was this very one, for the same `out`."""
-        last = self._segments.count - 1
-        stored = self._segments.load(last)
-        if (str(stored.get("content")), str(stored.get("output"))) != (self._digest(content), str(out)):
-            return None
-        return self._enter(last), len(stored["rows"])
-
-    def add(self, added: Released, mechanism: str, out: Path, content: bytes, sample: DataSample) -> Charge:
-        """Only once this returns may the new votes be published. `content` tells the edition from any other."""
-        notes = {"content": self._digest(content), "sample": json.dumps(vars(sample)), "nonce": secrets.token_hex(16)}
-        self._segments.append(added, mechanism=mechanism, output=str(out), **notes)
-        return self._enter(self._segments.count - 1)
-
-    def _digest(self, content: bytes) -> str:
-        return hashlib.sha256(edition_of(self._receipt).encode() + content).hexdigest()
-
-    def config(self) -> dict[str, Any]:
-        return read_spec(path)[1] if (path := self._release.folder / CONFIG).exists() else {}
-
-    def _begin(self) -> None:
-        if "edition" in self._receipt.parameters and self._ledger.charge(edition_of(self._receipt)) is None:
-            raise InputError(f"the ledger lacks the edition in {self._release.folder}; restore the latest backup")
-        if "edition" in self._receipt.parameters or self._segments.count > 1:
+        config, ids = _config(first), rows_folder(root, root)
+        has_names = first.receipt.parameters.get("max_per_annotator") or config.get("id_column")
+        if has_names and not is_occupied(ids):
             raise self._segments.stale()
-        hashes, config = self.hashes(), self.config()
-        make_folder(self._segments.folder)
-        self._segments.count = 0
-        self._segments.append(Released.of(hashes, np.ones(len(hashes.rows), np.bool_), hashes.second_won))
-        settings = {name: config.get(name) for name in _INHERITED}
-        settings |= {"by_id": has_usable_ids(hashes.exact_ids), "format_version": FORMAT_VERSION}
-        write_atomically(self._segments.folder / "index.json", json.dumps(settings))
+        with scratch() as folder, self._segments.reading(ids):
+            snapshot = snapshot_of_release(first.pairs, ids if is_occupied(ids) else None, folder)
+            self._segments.begin(_all_of(snapshot), IndexSettings.of_first_formats(config), "")
 
     def _enter(self, number: int) -> Charge:
-        segment, stored, root = self._segments.path(number), self._segments.load(number), self._receipt.charge_id
+        segment, stored, root = self._segments.path(number), self._segments.load(number), self.receipt.charge_id
         for attempt in count():
             try:
                 charge = self._ledger.reserve(
-                    self._receipt.charged.guarantee,
-                    account=self._receipt.account,
+                    self.receipt.charged.guarantee,
+                    account=self.receipt.account,
                     text_digest=hashlib.sha256(segment.read_bytes()).digest(),
                     idempotency_key=f"extend/{root}/{number}/{attempt}",
                     extends=root,
                     mechanism=str(stored["mechanism"]),
                     output=str(stored["output"]),
-                    sample=DataSample(**json.loads(str(stored["sample"]))) if "sample" in stored else None,
                 )
             except ConflictError:
                 # Unless the other segment's reservation was cancelled, this one has lost. None of it got out.
@@ -197,6 +306,7 @@ class VoteIndex:
                 continue
             if charge.state != State.CANCELLED:
                 break
+
         charge = self._ledger.commit(charge.id)
         entry = {"format_version": FORMAT_VERSION, "charge": charge.id}
         write_atomically(self._segments.path(number, "json"), json.dumps(entry))
@@ -206,24 +316,24 @@ class VoteIndex:
         return set(filter(None, map(self._segments.charge_of, range(1, self._segments.count))))
 
     def _in_ledger(self) -> set[str]:
-        return {charge.id for charge in self._ledger.extensions(self._receipt.charge_id)}
+        return {charge.id for charge in self._ledger.extensions(self.receipt.charge_id)}
+
+
+def _config(release: Release) -> dict[str, Any]:
+    return read_spec(path)[1] if (path := release.folder / CONFIG).exists() else {}
+
+
+def _all_of(snapshot: Snapshot) -> Released:
+    every = np.ones(len(snapshot.index), np.bool_)
+    return Released.of(snapshot, every, snapshot.index["vote"] == 1, snapshot.quotes["key"])
 
 
 @contextmanager
-def open_index(release: Release, ledger: AnyLedger) -> Iterator[VoteIndex]:
-    receipt = release.receipt
-    if receipt.mechanism != votes.MECHANISM or receipt.parents:
-        raise InputError(
-            f"{release.folder} is derived or synthetic; give the release that was paid for, or its latest edition. You "
-            "can then derive from the result for free"
-        )
+def open_index(receipt: Receipt, at_hand: Sequence[Release], ledger: AnyLedger) -> Iterator[VoteIndex]:
+    """Hold the index of `receipt`'s charge against other processes."""
     if ledger.charge(receipt.charge_id) is None:
-        raise InputError(f"this ledger does not hold the charge for {release.folder}; give the --ledger that does")
+        raise InputError(f"this ledger does not hold the charge {receipt.charge_id}; give the --ledger that does")
     if not ledger.may_spend(receipt.account):
         raise InputError(f"PRIVRAY_TOKEN may not spend on account {receipt.account!r}")
-    with ExitStack() as held:
-        try:
-            held.enter_context(locked(owner_folder("charges", Path(receipt.charge_id).name) / "index.lock"))
-        except BlockingIOError:
-            raise InputError(f"another privray process is extending {release.folder}; try again after it") from None
-        yield VoteIndex(release, ledger)
+    with in_turn(owner_folder("charges", Path(receipt.charge_id).name) / "index.lock"):
+        yield VoteIndex(receipt, at_hand, ledger)

@@ -15,8 +15,8 @@ from privray.cli.flags import flag_help, is_list, is_switch, placeholder, usage
 from privray.runtime.allocator import restart_with_cpu_allocator
 from privray.runtime.cluster import silence_telemetry
 from privray.runtime.console import harmless
-from privray.runtime.errors import InputError, PrivRayError, first_line
-from privray.workflows.options import ReadingOptions, flag, sentence
+from privray.runtime.errors import ChoiceError, InputError, PrivRayError, first_line
+from privray.workflows.options import UnitOptions, flag, sentence
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,7 +50,7 @@ def _parser() -> _Parser:
         sub.set_defaults(command=command)
         needed, other, reading = map(sub.add_argument_group, ("required", "options", "how the data is read"))
         for key, field in command.fields().items():
-            section = needed if field.is_required() else reading if key in ReadingOptions.model_fields else other
+            section = needed if field.is_required() else reading if key in UnitOptions.model_fields else other
             _add_option(section, key, field, key == command.first)
         other.add_argument("-h", "--help", action="help", help="show this help")
         other.add_argument("--json", action="store_true", help="print the result as one JSON object (default: off)")
@@ -87,7 +87,7 @@ def main(argv: list[str] | None = None) -> int:
         command.options.parse(**values)
         result = command(values)
     except PrivRayError as error:
-        return _fail(str(error), error.exit_code, argv)
+        return _fail(str(error), error.exit_code, argv, one_line=not isinstance(error, ChoiceError))
     except OSError as error:
         from privray.workflows.system_errors import one_line
 
@@ -111,8 +111,8 @@ def _store_errors() -> type[Exception]:
     return BotoCoreError
 
 
-def _fail(message: str, exit_code: int, argv: list[str]) -> int:
-    print(f"privray: error: {harmless(message, one_line=True)}", file=sys.stderr)
+def _fail(message: str, exit_code: int, argv: list[str], *, one_line: bool = True) -> int:
+    print(f"privray: error: {harmless(message, one_line)}", file=sys.stderr)
     if "--json" in argv:
         print(json.dumps({"error": message, "exit_code": exit_code}))
     return exit_code

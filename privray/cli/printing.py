@@ -46,7 +46,7 @@ def _inspect(result: Result) -> Iterator[str]:
     for name, runs in (result["as_the_model_sees_it"] or {}).items():
         for run in runs:
             yield f"{name} ({run['tokens']} tokens, {'scored' if run['scored'] else 'not scored'}): {run['text']!r}"
-    people = f", from {result['annotators']:,} annotators" if result["annotators"] else ""
+    people = f", from {result['annotators']:,} people in {result['annotator_column']!r}" if result["annotators"] else ""
     yield f"Shape:           {result['shape']}, in {_count(len(result['files']), 'file')}"
     if result["feedback"] == "thumbs":
         yield f"Thumbs:          {result['pairs']:,}, of which {result['thumbs_up']:,} are up{people}"
@@ -67,7 +67,8 @@ def _inspect(result: Result) -> Iterator[str]:
             f"Repeats:         {result['repeated_rows']:,} rows repeat a pair, and {result['overlapping_rows']:,} "
             "share a response with another row"
         )
-        yield f"{'':<17}ε covers one row. To cover all that one person gave, use --annotator-column."
+        if not result["annotators"]:
+            yield f"{'':<17}No column says who voted, so ε covers one row. If one does, give --annotator-column."
     yield "Nothing was charged. This shows true votes, so it is for the data's owner alone."
 
 
@@ -123,6 +124,8 @@ def _noise(result: Result) -> Iterator[str]:
 
 
 def _guarantee(result: Result) -> Iterator[str]:
+    if not result.get("ok", True) and "verdict" not in result:
+        yield from (f"FAILED:     {problem}." for problem in result["problems"])
     yield f"Guarantee:  {_cost(result)}, on account {result['account']}"
     if (totals := "; ".join(map(_cost, result["totals"]))) != _cost(result):
         yield f"In all:     {totals}, counting everything that this was made from"
@@ -142,10 +145,14 @@ def _release(result: Result) -> Iterator[str]:
 
 def _forget(result: Result) -> Iterator[str]:
     removed = _count(result["removed"], "row")
-    yield f"Removed {removed}, and wrote the other {result['pairs']:,} to {result['out']}. Nothing was charged."
+    if result["pairs"]:
+        yield f"Removed {removed}, and wrote the other {result['pairs']:,} to {result['out']}. Nothing was charged."
+    else:
+        yield f"Recorded the erasure in {result['out']}, so later runs leave that person out. Nothing was charged."
+        yield "Their rows cannot be taken out of this output. Make it again from the private data."
     for name, title in (
-        ("held_by", "These were made with that person's votes, so delete or retrain each"),
-        ("may_be_held_by", "These may have been made with them"),
+        ("held_by", "These hold that person, and can no longer be used or served, so delete each"),
+        ("may_be_held_by", "These may hold them, and are refused too"),
     ):
         if result[name]:
             yield f"{title}:"
@@ -186,7 +193,8 @@ def _align(result: Result) -> Iterator[str]:
         yield f"On {validation[what]:,} held-out {what}{basis}:"
         yield from _agreement(validation)
     if found := result.get("verdict"):
-        yield f"Verdict:    {found['outcome']}: {found['reason']}."
+        outcome = found["outcome"] if result.get("ok", True) else f"FAILED, {found['outcome']}"
+        yield f"Verdict:    {outcome}: {found['reason']}."
         yield f"Next:       {found['advice']}"
     yield from _guarantee(result)
 
@@ -242,7 +250,7 @@ def _sign_off(result: Result) -> Iterator[str]:
         yield "FAILED, and the page says not to sign:"
         yield from (f"  - {problem}" for problem in result["problems"])
     elif result["total"]:
-        yield f"Counting everything that this was made from, the guarantee is {_cost(result['total'])}."
+        yield f"Counting all that was paid for on this data, the guarantee is {_cost(result['total'])}."
     else:
         yield "This is NOT PRIVATE, and the page says so."
 

@@ -87,7 +87,7 @@ def _read(
     elif has_late_prompts and reading.is_current():
         prompt = "" if row.get("prompt") is None else row["prompt"]
     if "label" in paths:
-        vote = read_thumb(cells["label"], paths["label"][0], reading.good_from)
+        vote = read_thumb(cells["label"], paths["label"][0], reading)
         return [from_completion(prompt, cells["completion"], vote, cells, reading)]
     if "chosen" in paths:
         return [from_values(prompt, cells["chosen"], cells["rejected"], Vote.FIRST, cells, reading)]

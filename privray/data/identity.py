@@ -4,18 +4,76 @@ import hashlib
 import json
 import unicodedata
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from privray.data.cells import Row, at_path, label
-from privray.data.pairs import Comparison, RowError
-from privray.data.turns import CALLS, TOOLS, Rich, map_strings
+from privray.data.marks import bare
+from privray.data.pairs import NO_RESPONSE, Comparison, RowError
+from privray.data.spelling import folded, letters
+from privray.data.turns import CALLS, TOOLS, Rich, map_strings, spoken
 
 _WIDEST_PADDING = 24
+# Two responses with this many letters between them are no coincidence.
+_TELLING_LETTERS = 64
+
+
+class Identity(NamedTuple):
+    """Hashes that ignore quotation marks, case, spacing and outer control tokens. They are a stored format.
+
+    `responses` leaves the prompt out if the responses are long enough to know the row by, so that it outlasts an
+    edited prompt. `is_swapped` says that the responses change places once they are spelt so.
+    """
+
+    text: bytes
+    responses: bytes
+    is_swapped: bool
+
+
+def identify(comparison: Comparison) -> Identity:
+    turns = (_canonical(json.loads(said)) if role == TOOLS else _spelt_out(said) for role, said in comparison.prompt)
+    prompt, responses = folded("\n".join(turns)), (comparison.first, comparison.second)
+    whole = identify_folded(prompt, *(folded(bare(_spelt_out(response))) for response in responses))
+
+    # Another export may have the same responses with or without their reasoning.
+    first, second = (folded(bare(spoken(response))) for response in responses)
+    heard = identify_folded(prompt, first, second)
+    is_telling = heard.responses != heard.text and letters(first) != letters(second)
+    return heard._replace(text=whole.text) if is_telling else whole
+
+
+def identify_folded(prompt: str, first: str, second: str) -> Identity:
+    a, b, is_thumb = letters(first), letters(second), second == NO_RESPONSE
+    is_swapped = a > b and not is_thumb
+    responses = hashlib.sha256(b + b"\xff" + a if is_swapped else a + b"\xff" + b).digest()
+    text = hashlib.sha256(responses + letters(prompt)).digest()[:8]
+    is_telling = len(a) + len(b) >= _TELLING_LETTERS and not is_thumb
+    return Identity(text, responses[:8] if is_telling else text, is_swapped)
+
+
+def _spelt_out(said: str) -> str:
+    return _canonical(_with_parsed_calls(said)) if isinstance(said, Rich) else said
+
+
+def _canonical(value: object) -> str:
+    return json.dumps(map_strings(value, lambda said: letters(folded(bare(said))).decode()), sort_keys=True)
+
+
+def _with_parsed_calls(said: Rich) -> object:
+    chat = said.chat
+    for function in (call["function"] for turn in chat for call in turn.get(CALLS, ())):
+        function["arguments"] = json.loads(function["arguments"])
+    return chat
 
 
 def name_hash(name: str | None) -> bytes:
-    """Of a name as it is spelt. A missing one has an empty hash."""
+    """Hash a name as it is spelt. A missing one has an empty hash."""
     return hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:16] if name else b""
+
+
+def as_number(digest: bytes) -> int:
+    """Take a hash's first eight bytes, which is how arrays hold it."""
+    return int.from_bytes(digest[:8], "little")
 
 
 def plain_name(name: str) -> str:
@@ -33,8 +91,8 @@ def person_hashes(name: str) -> tuple[bytes, ...]:
     return tuple(name_hash(plain.zfill(width)).rstrip(b"\0") for width in widths)
 
 
-def text_hash(comparison: Comparison) -> tuple[bytes, bool]:
-    """The same whichever tool exported the text. Also says whether evening it out made the responses change places."""
+def first_text_hash(comparison: Comparison) -> tuple[bytes, bool]:
+    """Hash a row as versions 1 and 2 of the index did, ignoring spacing alone. Also say if the responses swap."""
     turns = [
         (role, _even_json(json.loads(content)) if role == TOOLS else _even(content))
         for role, content in comparison.prompt
@@ -43,16 +101,31 @@ def text_hash(comparison: Comparison) -> tuple[bytes, bool]:
     return hashlib.sha256(json.dumps([turns, sorted((a, b))]).encode()).digest()[:16].rstrip(b"\0"), a > b
 
 
+class Alias(NamedTuple):
+    """Ties a row's `first_text_hash` to its `Identity`. `is_flipped` says that they order the responses differently."""
+
+    first_text: int
+    text: int
+    responses: int
+    is_flipped: bool
+
+
+def alias_of(comparison: Comparison) -> Alias | None:
+    """Gives None for text that is not valid Unicode, which was never released."""
+    try:
+        (first_text, was_swapped), now = first_text_hash(comparison), identify(comparison)
+    except UnicodeEncodeError:
+        return None
+    return Alias(as_number(first_text), as_number(now.text), as_number(now.responses), was_swapped != now.is_swapped)
+
+
 def _even_json(value: object) -> str:
     return json.dumps(map_strings(value, _even), sort_keys=True)
 
 
 def _even(text: str) -> str:
     if isinstance(text, Rich):
-        chat = text.chat
-        for function in (call["function"] for said in chat for call in said.get(CALLS, ())):
-            function["arguments"] = json.loads(function["arguments"])
-        return _even_json(chat)
+        return _even_json(_with_parsed_calls(text))
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
@@ -72,7 +145,12 @@ class Forgotten:
         names = [name for column in self.columns if (name := _name_in(row, column))]
         if any(not self.people.isdisjoint(person_hashes(name)) for name in filter(None, [*names, annotator])):
             return True
-        return not names and any(text_hash(comparison)[0] in self.texts for comparison in readings)
+        hashes = (own for text in readings for own in (identify(text).text, first_text_hash(text)[0]))
+        return not names and any(as_number(own) in self._text_numbers for own in hashes)
+
+    @cached_property
+    def _text_numbers(self) -> set[int]:
+        return set(map(as_number, self.texts))
 
     def as_json(self) -> dict[str, list[str]]:
         hashes = {name: sorted(value.hex() for value in getattr(self, name)) for name in ("people", "texts")}

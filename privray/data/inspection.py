@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from privray.data.exposure import QUOTED, owner_warnings
+from privray.data.exposure import QUOTED, WAYS
 from privray.data.files.sources import Shard
 from privray.data.pairs import Comparison, Skip, Vote
 from privray.data.reader import Reader
@@ -31,7 +31,12 @@ def exposure(pairs: PrivatePairs) -> dict[str, Any]:
         "exposed_votes": int(exposed.sum()),
         "misread_votes": int(misread.sum()),
         "quoted_rows": counts.get(QUOTED, 0),
-        "warnings": owner_warnings(counts) + pairs.snapshot.warnings(),
+        "warnings": [
+            f"{count:,} rows have {WAYS[way]}, so the text may give their votes away whatever ε is. A release "
+            "trims the text or leaves rows out, so that it does not."
+            for way, count in counts.items()
+        ]
+        + pairs.snapshot.warnings(),
     }
 
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from privray.data.pairs import NO_RESPONSE, Comparison
 from privray.data.selection import PrivatePairs
-from privray.data.snapshot import BUCKETS, MESSAGES, Run, bucket_of, load_text
+from privray.data.snapshot import BUCKETS, MESSAGES, TextFile, bucket_of, load_text
 from privray.data.turns import (
     CALLS,
     REASONING,
@@ -85,13 +85,13 @@ def write_pairs(
             span = range(buckets[0], buckets[-1] + 1)
             parts.append(_Part(f"part-{len(parts):05d}.parquet", span, rows, second_won[rows]))
     make_folder(folder)
-    write = partial(_write_part, pairs.snapshot.runs, Form.of(pairs), folder, ids)
+    write = partial(_write_part, pairs.snapshot.files, Form.of(pairs), folder, ids)
     map_shards(write, parts, on_ray=pairs.snapshot.on_ray)
     return positions
 
 
-def _write_part(runs: list[Run], form: Form, folder: Path, ids: Path | None, part: _Part) -> None:
-    text = load_text(runs, part.buckets, part.positions).combine_chunks()
+def _write_part(files: list[TextFile], form: Form, folder: Path, ids: Path | None, part: _Part) -> None:
+    text = load_text(files, part.buckets, part.positions).combine_chunks()
     prompt, first, second = (text[name].combine_chunks() for name in ("prompt", "first", "second"))
     sides = [first] if form.is_thumbs else _exchanged(first, second, part.second_won)
     tools = {}
@@ -165,6 +165,15 @@ def read_part(path: Path, row_groups: list[int] | None = None) -> Iterator[tuple
     with path.open("rb") as file:
         for batch in pq.ParquetFile(file).iter_batches(batch_size=1024, row_groups=row_groups):
             yield from map(from_row, batch.to_pylist())
+
+
+def first_questions(path: Path) -> Iterator[str]:
+    """Give the first thing that the user said in each row's prompt."""
+    with path.open("rb") as file:
+        for batch in pq.ParquetFile(file).iter_batches(batch_size=1024, columns=["prompt"]):
+            for prompt in batch["prompt"].to_pylist():
+                turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+                yield next((turn["content"] for turn in turns if turn["role"] == "user"), "")
 
 
 def metadata(path: Path) -> pq.FileMetaData:

@@ -1,24 +1,27 @@
 """Read a shard's comparisons: one shape for the whole input, and a clear error for a row that breaks it."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from privray.data.cells import PLACEHOLDERS, Row, at_path, is_blank, label, text
+from privray.data.cells import Row, at_path, is_blank, label, text
 from privray.data.columns import NO_PROMPT, Paths, mapped_shape, normal_path, parse_columns
 from privray.data.exports import Export, export_of
 from privray.data.files.limits import TOO_DEEP
 from privray.data.files.places import Place, bad_row, guarded_listing, listing
 from privray.data.files.sources import Shard
-from privray.data.identity import Forgotten, text_hash
+from privray.data.identity import Alias, Forgotten, alias_of
+from privray.data.marks import trimmed
 from privray.data.messages import is_given
-from privray.data.pairs import NO_VOTE, Outcome, RowError, Skip, SkipRow
+from privray.data.pairs import NO_VOTE, Comparison, Outcome, RowError, Skip, SkipRow
 from privray.data.rankings import TOO_FEW_RATED
 from privray.data.reading import Reading
 from privray.data.rows import read_rows
 from privray.data.shapes import HH, IMPLICIT, Shape, nearest_shape, refine, shape_of
+from privray.data.voters import KeyColumns, find_key_columns, holds_a_name, is_missing, names_a_person
 from privray.data.votes import parse_vote_values
 from privray.runtime.errors import InputError
 
@@ -26,6 +29,7 @@ from privray.runtime.errors import InputError
 ORIGIN = "privray_origin"
 # `scrub --ties drop` adds this column, so that a release can still say that ties show.
 TIES_DROPPED = "privray_ties_dropped"
+TRIMMED = "outer space or a control token was trimmed, as it was on one response only"
 AS_RELEASED = "the text is as it was first released, without what the export adds to it"
 _PROMPT_NAMES = {"prompt", "question", "instruction", "query", "input", "messages", "conversation", "conversations"}
 _PART_OF_AN_EXAMPLE = {
@@ -38,24 +42,29 @@ _shape_of = lru_cache(maxsize=256)(shape_of)
 
 
 class Entry(NamedTuple):
-    """`legacy` is the row's legacy reading (see `Reading`), where that is another. An export may name a `voter`."""
+    """`legacy` is the row as the first formats read it (see `Reading`), where that is another.
+
+    `alias` gives today's hashes of a row that an index of the first formats has.
+    """
 
     place: Place
     outcome: Outcome
     row_id: str | None
     annotator: str | None
+    time: str | None = None
     is_forgotten: bool = False
     legacy: Outcome | None = None
     notices: Collection[str] = ()
-    voter: str | None = None
+    alias: Alias | None = None
 
 
 @dataclass
 class Reader:
-    """Made by `Reader.detect` from the first row, then sent to each shard.
+    """Made by `Reader.detect` from the first rows, then sent to each shard.
 
-    With `one_pair_a_row`, a tree or a task gives one vote, so that one row is one record.
-    `released` has the text hashes of the release that is being extended.
+    With `one_pair_a_row`, a tree or a task gives one vote, so that one row is one record. With `watches_for_people`,
+    the first rows named nobody, and it is an error if a later one does. `released` has the text hashes in an index
+    that began under the first formats.
     """
 
     shape: Shape
@@ -63,10 +72,14 @@ class Reader:
     reading: Reading
     id_column: str | None
     annotator_column: str | None
+    time_column: str | None = None
     export: Export | None = None
     one_pair_a_row: bool = False
+    trims: bool = False
+    needs_every_name: bool = True
+    watches_for_people: bool = False
     forgotten: Forgotten = field(default_factory=Forgotten)
-    released: frozenset[bytes] = frozenset()
+    released: frozenset[int] = frozenset()
     columns: dict[str, None] = field(default_factory=dict)
     origins: set[str] = field(default_factory=set)
 
@@ -99,18 +112,32 @@ class Reader:
                 raise bad_row(file, place, str(error)) from None
         raise InputError(f"{files[0].uri} is empty: it has no {'votes' if reader.export else 'rows'}")
 
+    def key_columns(self, files: list[Shard]) -> KeyColumns:
+        """Find the columns for the person, the id and the time, in the first rows of the first and last files."""
+        rows: list[Row] = []
+        for file in dict.fromkeys([files[0], files[-1]]):
+            # Reading the whole file reports a bad row, at its place.
+            with suppress(RowError, InputError, RecursionError):
+                for _, record in islice(read_rows(file, self._is_header), _LOOK_AHEAD):
+                    rows += self._votes(record) if self.export else [record]
+        unused = self.shape.unused(dict.fromkeys(name for row in rows for name in row))
+        return find_key_columns(rows, set(unused), self.export.voter if self.export else None)
+
     @property
     def name(self) -> str:
         return (self.export or self.shape).name
 
     def unused(self, columns: Collection[str]) -> list[str]:
-        extras = {name for path in (self.id_column, self.annotator_column) if path for name in _names(path)}
+        extras = {
+            name for path in (self.id_column, self.annotator_column, self.time_column) if path for name in _names(path)
+        }
         return [column for column in self.shape.unused(columns) if column not in {*extras, ORIGIN, TIES_DROPPED}]
 
     def read(self, shard: Shard) -> Iterator[Entry]:
         """Also notes in `columns` every column that it meets, and in `origins` enough to tell if all rows have one."""
         seen: tuple[str, ...] = ()
         overlooked: list[str] = []
+        watched: list[str] = []
         reading = replace(self.reading, notices=set())
         for place, record in read_rows(shard, self._is_header):
             entries: list[Entry] = []
@@ -120,6 +147,9 @@ class Reader:
                         self._require_same_shape(names)
                         self.columns.update(dict.fromkeys(seen := names))
                         overlooked = [name for name in self.unused(names) if name in _PART_OF_AN_EXAMPLE]
+                        watched = list(filter(names_a_person, self.unused(names))) if self.watches_for_people else []
+                    if watched:
+                        _require_nobody(row, watched)
                     if overlooked:
                         reading.notices.update(_unused_text(row, overlooked))
                     entries += self._entries(place, row, reading)
@@ -142,14 +172,14 @@ class Reader:
         return self.export.votes(record)
 
     def _entries(self, place: Place, row: Row, reading: Reading) -> list[Entry]:
-        row_id = text(at_path(row, self.id_column), self.id_column) if self.id_column else None
+        row_id = text(_cell(row, self.id_column), self.id_column) if self.id_column else None
         annotator = self._annotator(row) if self.annotator_column else None
-        voter = legacy = None
-        if self.export and not is_blank(row.get(self.export.voter)):
-            voter = label(row[self.export.voter])
+        time = str(row.get(self.time_column) or "").strip() if self.time_column else None
+        if row_id and self.export and not is_blank(row.get(self.export.voter)):
             # Several people's votes share the record's id.
-            row_id = row_id and f"{row_id}/{voter}"
-        outcomes = self._outcomes(row, reading)
+            row_id = f"{row_id}/{label(row[self.export.voter])}"
+
+        outcomes, legacy = self._outcomes(row, reading), None
         if reading.is_prompt_implicit:
             reading.is_prompt_implicit = False
             self._require_no_other_prompt(row)
@@ -158,16 +188,24 @@ class Reader:
             if self._was_released(legacy := self._legacy(row)) and not self._was_released(outcomes[0]):
                 outcomes, legacy = [legacy], None
                 reading.notices.add(AS_RELEASED)
+
         notices: Collection[str] = ()
         if reading.notices:
             notices, reading.notices = reading.notices, set()
+
         entries = []
         for outcome in outcomes:
-            is_forgotten = False
-            if self.forgotten.people and not isinstance(outcome, Skip):
+            if isinstance(outcome, Skip):
+                entries.append(Entry(place, outcome, row_id, annotator, time, False, legacy))
+                continue
+            is_forgotten, alias = False, self._alias(outcome[0]) if self.released else None
+            if self.forgotten.people:
                 texts = [one[0] for one in (outcome, legacy) if one and not isinstance(one, Skip)]
                 is_forgotten = self.forgotten.gave(row, annotator, texts)
-            entries.append(Entry(place, outcome, row_id, annotator, is_forgotten, legacy, notices, voter))
+            entry = Entry(place, outcome, row_id, annotator, time, is_forgotten, legacy, notices, alias)
+            if self.trims and (even := trimmed(*outcome)):
+                entry = Entry(place, even, *entry[2:6], legacy or outcome, (*notices, TRIMMED), alias)
+            entries.append(entry)
         return entries
 
     def _outcomes(self, row: Row, reading: Reading) -> list[Outcome]:
@@ -185,19 +223,27 @@ class Reader:
             return Skip(str(error))
 
     def _was_released(self, outcome: Outcome) -> bool:
-        return bool(self.released) and not isinstance(outcome, Skip) and text_hash(outcome[0])[0] in self.released
+        alias = alias_of(outcome[0]) if self.released and not isinstance(outcome, Skip) else None
+        return alias is not None and (alias.first_text in self.released or alias.text in self.released)
 
-    def _annotator(self, row: Row) -> str:
+    def _alias(self, comparison: Comparison) -> Alias | None:
+        alias = alias_of(comparison)
+        return alias if alias and alias.first_text in self.released else None
+
+    def _annotator(self, row: Row) -> str | None:
         assert self.annotator_column
-        value = at_path(row, self.annotator_column)
-        if is_blank(value):
-            raise RowError(f"{self.annotator_column!r} is blank, so the vote cannot count against its annotator")
-        if (name := text(value, self.annotator_column).strip()) in PLACEHOLDERS:
-            raise RowError(
-                f"{self.annotator_column!r} marks a missing value, so the vote cannot count against its annotator "
-                "(if it is a real id, write it in another letter case)"
-            )
-        return label(name)
+        value = _cell(row, self.annotator_column)
+        if not is_missing(value):
+            return label(text(value, self.annotator_column))
+        if not self.needs_every_name:
+            return None
+        problem, cure = "is blank", ""
+        if not is_blank(value):
+            problem, cure = "marks a missing value", " (if it is a real id, write it in another letter case)"
+        raise RowError(
+            f"{self.annotator_column!r} {problem}, so the vote cannot count against its annotator{cure}; name "
+            "everyone, or protect each row alone with --protect row"
+        )
 
     def _has_shape(self, names: Collection[str]) -> bool:
         if self.mapping:
@@ -220,8 +266,10 @@ class Reader:
         self.shape = refine(shape, row)
         if self.mapping and "prompt" not in {*self.mapping, *row} and any("prompt" in one for one in later):
             self.shape = mapped_shape(self.mapping, row, has_late_prompts=True)
-        has_votes = {"winner", "choice"} & set(row) or "vote" in (self.mapping or {})
-        if self.reading.vote_values and (shape.is_thumbs or not has_votes):
+        has_votes = shape.is_thumbs or {"winner", "choice"} & set(row) or "vote" in (self.mapping or {})
+        if self.reading.vote_values and self.reading.good_from is not None:
+            raise RowError("give --vote-values or --good-from, not both")
+        if self.reading.vote_values and not has_votes:
             raise RowError("--vote-values has no vote column to apply to; name one with --columns vote=COLUMN")
         if self.reading.good_from is not None and not shape.is_thumbs:
             raise RowError("--good-from is for one rated response a row, but these rows compare responses")
@@ -253,6 +301,19 @@ class Reader:
 
 def _names(path: str) -> tuple[str, str]:
     return path, path.split(".")[0]
+
+
+def _cell(row: Row, path: str) -> Any:
+    """Read a column that some rows may lack."""
+    return at_path(row, path) if path in row or path.partition(".")[0] in row else None
+
+
+def _require_nobody(row: Row, columns: list[str]) -> None:
+    if named := [column for column in columns if holds_a_name(row[column])]:
+        raise RowError(
+            f"{named[0]!r} says who voted here, but not in the first rows, so their votes cannot count against "
+            "anyone; name everyone, or protect each row alone with --protect row"
+        )
 
 
 def _unused_text(row: Row, columns: list[str]) -> list[str]:

@@ -21,6 +21,8 @@ class Reading:
     differs_from_legacy: bool = False
     is_prompt_implicit: bool = False
     notices: set[str] = field(default_factory=set)
+    # Both 0 and -1 stand for a thumb down, but not in one file.
+    numbers_for_down: set[int] = field(default_factory=set)
 
     def is_current(self) -> bool:
         self.differs_from_legacy = True

@@ -100,13 +100,13 @@ def _any_of(row: Row, names: tuple[str, ...]) -> str:
 
 def _thumbs(row: Row, reading: Reading) -> Iterable[Outcome]:
     rated, asked = _any_of(row, _LABEL), _any_of(row, (*_PROMPT, "messages"))
-    vote, prompt = read_thumb(row[rated], rated, reading.good_from), _given(row[asked])
+    vote, prompt = read_thumb(row[rated], rated, reading), _given(row[asked])
     return [from_completion(prompt, row[_any_of(row, _COMPLETION)], vote, row, reading)]
 
 
 def _rated_conversation(row: Row, reading: Reading) -> Iterable[Outcome]:
     rated, said = _any_of(row, _LABEL), _any_of(row, ("messages", "conversations"))
-    vote = read_thumb(row[rated], rated, reading.good_from)
+    vote = read_thumb(row[rated], rated, reading)
     return [from_completion(None, items(row[said], said), vote, row, reading)]
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from privray.data.cells import Row, is_blank, label, normal_name, number
 from privray.data.pairs import NO_VOTE, RowError, SkipRow, Vote
-from privray.data.reading import VoteValues
+from privray.data.reading import Reading, VoteValues
 from privray.runtime.errors import InputError
 
-_SIDES = {"a": Vote.FIRST, "b": Vote.SECOND, "tie": Vote.TIE}
+_SIDES = {"a": Vote.FIRST, "b": Vote.SECOND, "tie": Vote.TIE, "up": Vote.UP, "down": Vote.DOWN}
 _WORDS = {
     **dict.fromkeys(["a", "model_a", "response_a", "answer_a", "left"], Vote.FIRST),
     **dict.fromkeys(["b", "model_b", "response_b", "answer_b", "right"], Vote.SECOND),
@@ -23,12 +23,13 @@ _THUMBS = {
     **dict.fromkeys([*_DOWN.split(), "not_helpful", "undesirable", "-1", "−1"], Vote.DOWN),
     **dict.fromkeys(["neutral", "tie"], Vote.TIE),
 }
+_NUMBERS_FOR_DOWN = {"0": 0, "-1": -1, "−1": -1}
 _SKIN_TONES = dict.fromkeys([*range(0x1F3FB, 0x1F400), 0xFE0F])
 _OUT_OF = re.compile(r"(?<=\d)\s*(?:/\s*\d+|stars?|★)\s*$", re.IGNORECASE)
 
 
 def parse_vote_values(text: str | None) -> VoteValues:
-    """`a=0,b=1,tie=2`. A side may come more than once: `a=1,a=2,tie=3,b=4,b=5`."""
+    """Read `a=0,b=1,tie=2`, or for thumbs `up=1,down=-1,tie=0`. A side may come more than once."""
     values: VoteValues = {}
     for entry in text.split(",") if text else []:
         side, _, value = entry.partition("=")
@@ -51,8 +52,11 @@ def read_vote(value: Any, column: str, values: VoteValues) -> Vote:
     raise RowError(f"{column!r} is not a, b or tie; say what its values mean, as in --vote-values a=0,b=1,tie=2")
 
 
-def read_thumb(value: Any, column: str, good_from: float | None) -> Vote:
+def read_thumb(value: Any, column: str, reading: Reading) -> Vote:
     """A threshold is never worked out from the ratings: their median would tell something of each."""
+    if reading.vote_values:
+        return read_vote(value, column, reading.vote_values)
+    good_from = reading.good_from
     if isinstance(value, bool) and good_from is None:
         return Vote.UP if value else Vote.DOWN
     if is_blank(value):
@@ -70,6 +74,8 @@ def read_thumb(value: Any, column: str, good_from: float | None) -> Vote:
             f"{column!r} is not a thumb, such as true, 1, up or good; if it is a rating, give the lowest good one, as "
             "in --good-from 4"
         )
+    if word in _NUMBERS_FOR_DOWN:
+        reading.numbers_for_down.add(_NUMBERS_FOR_DOWN[word])
     return vote
 
 

@@ -1,14 +1,15 @@
 """Read a job spec as the steps that it runs, with its variables filled in and every option checked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 from typing import Any
 
-from privray.artifacts.specs import OWNER, load_spec, private_paths, with_underscores
+from privray.artifacts.specs import CONFIG, OWNER, began_in_first_formats, load_spec, private_paths, with_underscores
 from privray.runtime.errors import InputError
 from privray.workflows.commands import WORKFLOWS
-from privray.workflows.options import as_list
+from privray.workflows.options import SpendingOptions, as_list
 
 _COMMANDS = {name: command for name, command in WORKFLOWS.items() if command.in_specs}
 
@@ -23,8 +24,12 @@ class Step:
     def options(self) -> Any:
         return _COMMANDS[self.command].options.parse(**self.values)
 
-    def takes(self, option: str) -> bool:
-        return option in _COMMANDS[self.command].options.model_fields
+    def takes(self, option: str, chain: Sequence["Step"] = ()) -> bool:
+        """A step that reads what another step of its `chain` wrote takes no option for private data."""
+        options, data = _COMMANDS[self.command].options, self.values.get("data")
+        if data and data in (step.values.get("out") for step in chain) and issubclass(options, SpendingOptions):
+            return option in options.model_fields and option not in options.private_only()
+        return option in options.model_fields
 
     def places(self, *names: str) -> list[tuple[str, str]]:
         """Each of these options that it has, with each of its values."""
@@ -54,13 +59,16 @@ def read_job(path: Path, overrides: list[str]) -> Job:
         variables |= {name: given.pop(name) for name in variables if name in given}
         listed = [(_name(step), step["command"], _filled(step["options"], variables, path)) for step in spec["steps"]]
     else:
+        if path.name == CONFIG and began_in_first_formats(path.parent) and not spec["options"].get("drop_quoting_rows"):
+            # Such a config has the guards off only because that was the default.
+            spec["options"].pop("drop_quoting_rows", None)
         listed = [(_name(spec), spec["command"], spec["options"])]
     if any(not isinstance(command, str) or command not in _COMMANDS for _, command, _ in listed):
         raise InputError(f"{path}: `command` should be one of {', '.join(_COMMANDS)}")
     steps = [Step(name, command, with_underscores(values)) for name, command, values in listed]
     for key, value in given.items():
         name, _, option = key.rpartition(".")
-        meant = [step for step in steps if (step.name == name if name else step.takes(option) or not is_chain)]
+        meant = [step for step in steps if (step.name == name if name else step.takes(option, steps) or not is_chain)]
         if not meant:
             raise InputError(f"--set {key}: {path} has no such {'step' if name else 'variable or option'}")
         for step in meant:

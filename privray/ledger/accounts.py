@@ -12,6 +12,9 @@ from privray.privacy.guarantee import Guarantee, as_typed
 from privray.privacy.receipt import Cost
 from privray.runtime.errors import InputError
 
+# What a token is told in place of the name of an account that it may not see.
+UNSEEN_ACCOUNT = "that this token cannot see"
+
 
 class MissingError(InputError):
     """The ledger has no such account, charge or token."""

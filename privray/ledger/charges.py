@@ -1,7 +1,6 @@
 """The ledger's reads and writes of accounts and charges, each inside its caller's transaction."""
 
 import json
-import secrets
 import uuid
 from dataclasses import replace
 from decimal import Decimal
@@ -9,12 +8,12 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from privray.ledger import history, tables, totals
+from privray.ledger import erasures, history, tables, totals
 from privray.ledger.accounts import Account, Charge, ConflictError, MissingError, State
 from privray.ledger.balances import Spending, Terms, guarantee_of
 from privray.privacy.accounting import Gaussian, shortfall
 from privray.privacy.guarantee import Guarantee, Unit
-from privray.runtime.errors import BudgetError, InputError
+from privray.runtime.errors import InputError
 
 _charges = tables.charges
 _VOTES = (Unit.VOTE, Unit.ANNOTATOR_VOTES)
@@ -32,25 +31,6 @@ def open_account(db: sql.Connection, actor: str, name: str, terms: Terms, finger
     history.record(db, "opened", actor, account=name, detail=detail or None, **(_amount(cap) if cap else {}))
 
 
-def account_of_data(db: sql.Connection, actor: str, fingerprint: str, alike: list[str], key: str) -> str:
-    """The capped account that has paid for this data or for some `alike`, or else an uncapped one of its own."""
-    name = db.scalar(sql.select(tables.accounts.c.name).filter_by(fingerprint=fingerprint))
-    if name and _with_key(db, name, key):
-        return name
-    payers = {charge.account for charge in latest_on_data(db, [fingerprint, *alike])}
-    capped = sorted(payer for payer in payers if totals.balance(db, payer).cap)
-    if len(capped) > 1:
-        raise BudgetError(
-            f"the accounts {' and '.join(map(repr, capped))} have paid for this data; choose one with --account"
-        )
-    if capped:
-        return capped[0]
-    if name is None:
-        name = f"data-{secrets.token_hex(6)}"
-        open_account(db, actor, name, Terms(), fingerprint)
-    return name
-
-
 def account(db: sql.Connection, name: str) -> Account:
     return Account(**vars(totals.balance(db, name)), charges=standing(db, account=name))
 
@@ -59,13 +39,31 @@ def standing(db: sql.Connection, **where: Any) -> list[Charge]:
     return [charge for charge in find(db, **where) if charge.state != State.CANCELLED]
 
 
-def on_data(db: sql.Connection, fingerprints: list[str]) -> list[Charge]:
-    return find(db, _charges.c.fingerprint.in_(fingerprints), state=State.COMMITTED.value)
+def on_data(db: sql.Connection, names: list[str]) -> list[Charge]:
+    """Find the committed charges on the data sets of these names."""
+    return [charge for charge in find(db, _is_on(names)) if charge.state == State.COMMITTED]
 
 
-def latest_on_data(db: sql.Connection, fingerprints: list[str]) -> list[Charge]:
-    latest = sql.select(tables.uses.c.charge).where(tables.uses.c.fingerprint.in_(fingerprints))
-    return find(db, _charges.c.number.in_(latest))
+def paying_for(db: sql.Connection, names: list[str], on_account: list[str], account: str) -> list[Charge]:
+    """As `on_data`, with each extension's parent in its place. The data `on_account` counts only on that account."""
+    # The account and the state are compared as expressions, or SQLite would search by their far wider indexes.
+    is_ours = _is_on(names) | (_is_on(on_account) & (_charges.c.account.concat("") == account))
+    reading = (
+        _charges.select()
+        .where(_is_on(names + on_account), is_ours, _charges.c.state.concat("") == State.COMMITTED.value)
+        .subquery()
+    )
+    return find(db, _charges.c.id.in_(sql.select(sql.func.coalesce(reading.c.extends, reading.c.id))))
+
+
+def _is_on(names: list[str]) -> sql.ColumnElement[bool]:
+    return _charges.c.fingerprint.in_(names) | _charges.c.id.in_(names)
+
+
+def latest_on_data(db: sql.Connection, names: list[str]) -> list[Charge]:
+    latest = sql.select(tables.uses.c.charge).where(tables.uses.c.fingerprint.in_(names))
+    roots = sql.select(_charges.c.number).where(_charges.c.id.in_(names))
+    return find(db, _charges.c.number.in_(latest.union(roots)))
 
 
 def find(db: sql.Connection, *conditions: Any, **where: Any) -> list[Charge]:
@@ -112,7 +110,7 @@ def reserve(
 ) -> Charge:
     """`request` has the account, mechanism, fingerprint and parent that `key` is bound to, beside what is `asked`."""
     name, request = request["account"], request | _amount(asked.cost)
-    if row := _with_key(db, name, key):
+    if row := with_key(db, name, key):
         earlier = one(db, row["id"])
         # A run that an earlier release of PrivRay began was charged without its events.
         if any(row[column] != value for column, value in request.items()) or earlier.events not in ((), asked.events):
@@ -124,7 +122,7 @@ def reserve(
         new |= {"events": json.dumps(asked.events)} if asked.events else {}
         new |= {"divergence": str(balance.divergence(asked))} if balance.terms.order else {}
     else:
-        _require_extendable(one(db, request["extends"]), name, asked)
+        _require_extendable(one(db, request["extends"]), name, asked, request["mechanism"])
         balance = totals.balance(db, name)
     db.execute(_charges.insert(), {"idempotency_key": json.dumps([name, key]), **request, **new})
     totals.keep(db, name, balance.tally.counting(reserved=1))
@@ -133,7 +131,7 @@ def reserve(
     return _recorded(db, actor, one(db, new["id"]))
 
 
-def _with_key(db: sql.Connection, name: str, key: str) -> sql.RowMapping | None:
+def with_key(db: sql.Connection, name: str, key: str) -> sql.RowMapping | None:
     # Each account has its own keys. Version 1 stored them bare.
     rows = db.execute(sql.select(_charges).where(_charges.c.idempotency_key.in_([json.dumps([name, key]), key])))
     return next((row for row in rows.mappings() if row["account"] == name), None)
@@ -168,14 +166,16 @@ def lease_step(db: sql.Connection, charge_id: str, up_to: int, key: str) -> int 
     return row.taken + 1
 
 
-def _require_extendable(parent: Charge, name: str, spending: Spending) -> None:
+def _require_extendable(parent: Charge, name: str, spending: Spending, mechanism: str) -> None:
     cost = spending.cost
     if parent.account != name:
         raise MissingError(f"account {name!r} has no charge {parent.id}")
+    # An erasure draws no noise, so any charge may have one.
+    is_erasure = mechanism == erasures.MECHANISM
     # A reservation could still be cancelled, and would leave its extension unpaid.
-    if parent.state != State.COMMITTED or parent.cost != cost or cost.unit not in _VOTES:
+    if parent.state != State.COMMITTED or parent.cost != cost or not (cost.unit in _VOTES or is_erasure):
         raise ConflictError("an extension needs a committed charge for votes, with the same unit, ε and δ as its own")
-    if parent.events or spending.events:
+    if spending.events or (parent.events and not is_erasure):
         raise ConflictError("a noisy sum depends on every vote, so its charge cannot be extended")
 
 

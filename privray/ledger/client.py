@@ -1,6 +1,8 @@
 """The ledger behind the budget service. Without a clear answer a call fails, and its job draws no noise."""
 
+import base64
 import secrets
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -9,8 +11,8 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_r
 
 from privray.ledger.accounts import Account, Charge, ConflictError, MissingError
 from privray.ledger.balances import Balance
+from privray.ledger.datasets import Contents, DataSample
 from privray.ledger.erasures import Holders
-from privray.ledger.samples import DataSample
 from privray.ledger.tokens import Role, Token
 from privray.privacy.guarantee import Guarantee
 from privray.privacy.receipt import Cost, Receipt
@@ -19,6 +21,7 @@ from privray.runtime.errors import BudgetError, InputError, PrivRayError, first_
 
 # Long enough for a replica, or the whole service, to start again.
 PATIENCE_SECONDS = 120
+_HASHES_A_CALL = 90_000
 
 
 class UnavailableError(PrivRayError):
@@ -69,16 +72,26 @@ class RemoteLedger:
         found = self._call("GET", f"charges/{_segment(charge_id)}/extensions")
         return [Charge.from_json(charge) for charge in found["charges"]]
 
+    def list_data(self, contents: Contents, *, text_digest: bytes = b"", extends: str | None = None) -> None:
+        name = {"extends": extends} if extends else {"text_digest": text_digest.hex()}
+        for part in _in_parts(contents):
+            self._call("POST", "data", json=name | part)
+
     def charges_on(
-        self, text_digest: bytes, sample: DataSample | None = None, *, any_row: bool = False, latest: bool = False
+        self,
+        text_digest: bytes,
+        sample: DataSample | None = None,
+        contents: Contents | None = None,
+        *,
+        latest: bool = False,
     ) -> list[Charge]:
-        body = {
-            "text_digest": text_digest.hex(),
-            "sample": sample and vars(sample),
-            "any_row": any_row,
-            "latest": latest,
-        }
-        found = self._call("POST", "searches", json=body)
+        body = {"text_digest": text_digest.hex(), "sample": sample and vars(sample), "any_row": True, "latest": latest}
+        answers = (self._call("POST", "searches", json=body | part) for part in _in_parts(contents or Contents()))
+        found = {charge["number"]: charge for answer in answers for charge in answer["charges"]}
+        return [Charge.from_json(found[number]) for number in sorted(found)]
+
+    def charges_beside(self, charge_id: str) -> list[Charge]:
+        found = self._call("GET", f"charges/{_segment(charge_id)}/beside")
         return [Charge.from_json(charge) for charge in found["charges"]]
 
     def reserve(self, cost: Guarantee, *, account: str | None, text_digest: bytes, output: str, **more: Any) -> Charge:
@@ -172,6 +185,15 @@ class RemoteLedger:
             raise kind(f"{service} refuses PRIVRAY_TOKEN: {problem['message']}")
         kinds = {"budget_exceeded": BudgetError, "not_found": MissingError, "conflict": ConflictError}
         raise kinds.get(problem["code"], InputError)(problem["message"])
+
+
+def _in_parts(contents: Contents) -> Iterator[dict[str, str]]:
+    """Cut the hashes to fit the service's limit on a body."""
+    for start in range(0, max(1, len(contents.rows), len(contents.people)), _HASHES_A_CALL):
+        yield {
+            kind: base64.b64encode(hashes[start : start + _HASHES_A_CALL].astype("<u8").tobytes()).decode()
+            for kind, hashes in vars(contents).items()
+        }
 
 
 def _segment(name: str) -> str:

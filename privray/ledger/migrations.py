@@ -5,6 +5,7 @@ import secrets
 import sqlalchemy as sql
 
 from privray.ledger import history, tables, totals
+from privray.ledger.datasets import ROWS
 from privray.runtime.errors import PrivRayError
 
 
@@ -82,4 +83,15 @@ def _to_version_3(db: sql.Connection) -> None:
     totals.rebuild(db)
 
 
-_UPGRADES = [_to_version_2, _to_version_3]
+def _to_version_4(db: sql.Connection) -> None:
+    """Adds the lists of rows and people. Data that was paid for earlier is known, and linked, by its sample."""
+    for index in tables.charges.indexes:
+        index.create(db, checkfirst=True)
+    tables.metadata.create_all(db)
+    one, other = tables.samples.alias(), tables.samples.alias()
+    sharing = sql.select(one.c.fingerprint, sql.literal(ROWS), other.c.fingerprint).distinct()
+    sharing = sharing.where(one.c.hash == other.c.hash, one.c.fingerprint != other.c.fingerprint)
+    db.execute(tables.links.insert().from_select(["name", "shares", "other"], sharing))
+
+
+_UPGRADES = [_to_version_2, _to_version_3, _to_version_4]

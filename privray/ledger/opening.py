@@ -3,7 +3,8 @@
 import os
 from typing import TYPE_CHECKING, TypeAlias
 
-from privray.ledger.store import Ledger, ledger_location
+from privray.ledger.store import DEFAULT_FILE, Ledger, ledger_location
+from privray.runtime.home import home
 
 if TYPE_CHECKING:
     from privray.ledger.client import RemoteLedger
@@ -25,3 +26,10 @@ def open_ledger(
     from privray.ledger.client import RemoteLedger
 
     return RemoteLedger(location, token or os.environ.get("PRIVRAY_TOKEN", "").strip(), patient=lasting)
+
+
+def ledger_at_hand(location: str | None) -> "AnyLedger | None":
+    """Open the ledger if there is one. One that was named must be there."""
+    if not (location or os.environ.get("PRIVRAY_LEDGER") or (home() / DEFAULT_FILE).exists()):
+        return None
+    return open_ledger(location, create=False)

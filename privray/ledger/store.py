@@ -1,19 +1,20 @@
 """The ledger in a database: a SQLite file or PostgreSQL, through the same code."""
 
 import copy
+import hashlib
 import hmac
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sql
 
-from privray.ledger import charges, erasures, history, samples, tables, tokens, totals
+from privray.ledger import charges, datasets, erasures, history, payers, tables, tokens, totals
 from privray.ledger.accounts import Account, Charge, ConflictError, State
 from privray.ledger.balances import Balance, Spending, Terms
 from privray.ledger.database import Database
-from privray.ledger.samples import DataSample
+from privray.ledger.datasets import PEOPLE, ROWS, Contents, DataSample
 from privray.ledger.tokens import Role, Token
 from privray.privacy.accounting import Gaussian
 from privray.privacy.guarantee import Guarantee
@@ -23,8 +24,9 @@ from privray.runtime.errors import InputError
 from privray.runtime.home import home
 from privray.runtime.locations import is_remote
 
-# The share of the smaller of two data sets that makes them the same data. It is under a half, as samples vary.
-_MUCH = 0.4
+DEFAULT_FILE = "ledger.sqlite"
+# The digest of a charge that does not say what data it is for. It matches no data that a later job asks about.
+UNKNOWN_DATA = hashlib.sha256(b"unknown data").digest()
 
 
 def ledger_location(given: str | None) -> str:
@@ -34,7 +36,7 @@ def ledger_location(given: str | None) -> str:
         raise InputError(
             "PRIVRAY_HOME is on an object store, which cannot hold a ledger; set PRIVRAY_LEDGER or --ledger"
         )
-    return str(home() / "ledger.sqlite")
+    return str(home() / DEFAULT_FILE)
 
 
 class Ledger:
@@ -48,6 +50,7 @@ class Ledger:
         # It opens this ledger from another process or folder, and may hold a password.
         self.location = database.location
         self._transaction, self._actor = database.transaction, "direct"
+        self._sees: Callable[[str], bool] = lambda _: True
         with self._transaction() as db:
             row = db.execute(sql.select(tables.ledger)).one()
         self._fingerprint_key, self._signing_key = bytes.fromhex(row.fingerprint_key), SigningKey(row.signing_key)
@@ -55,7 +58,7 @@ class Ledger:
     def acting_as(self, token: Token) -> "Ledger":
         """This ledger, with its changes put down to that token in the history."""
         other = copy.copy(self)
-        other._actor = f"token {token.name}"
+        other._actor, other._sees = f"token {token.name}", token.sees
         return other
 
     def create_account(
@@ -91,21 +94,38 @@ class Ledger:
         with self._transaction() as db:
             return charges.standing(db, extends=charge_id)
 
+    def list_data(self, contents: Contents, *, text_digest: bytes = b"", extends: str | None = None) -> None:
+        """Note the rows and people of the data that is about to be paid for, or that an extension has read."""
+        keyed = contents.keyed(self._fingerprint_key)
+        with self._transaction(write=True) as db:
+            name = charges.one(db, extends).id if extends else self._fingerprint(text_digest)
+            datasets.add(db, name, keyed)
+
     def charges_on(
-        self, text_digest: bytes, sample: DataSample | None = None, *, any_row: bool = False, latest: bool = False
+        self,
+        text_digest: bytes,
+        sample: DataSample | None = None,
+        contents: Contents | None = None,
+        *,
+        latest: bool = False,
     ) -> list[Charge]:
-        """Committed charges on this very data, or by its `sample` on much the same, on whichever account.
+        """Find the committed charges, on any account, for this very data or for any that shares a row or a person.
 
         With `latest`, only the last of each account and mechanism on each data set, which is quick.
         """
-        find = charges.latest_on_data if latest else charges.on_data
+        keyed = contents.keyed(self._fingerprint_key) if contents else {}
         with self._transaction() as db:
-            return find(db, [self._fingerprint(text_digest), *self._alike(db, sample, any_row)])
+            names = [self._fingerprint(text_digest)]
+            names += datasets.sharing_a_sample(db, sample.keyed(self._fingerprint_key)) if sample else []
+            names += [name for hashes in keyed.values() for name in datasets.sharing(db, hashes)]
+            return charges.latest_on_data(db, names) if latest else charges.on_data(db, names)
 
-    def _alike(self, db: sql.Connection, sample: DataSample | None, any_row: bool = False) -> list[str]:
-        if sample is None:
-            return []
-        return samples.overlapping(db, sample.size, sample.keyed(self._fingerprint_key), 0 if any_row else _MUCH)
+    def charges_beside(self, charge_id: str) -> list[Charge]:
+        """Find the committed charges that share a row with this one, or a person and its account. It is among them."""
+        with self._transaction() as db:
+            account, own = charges.one(db, charge_id).account, payers.datasets_of(db, charge_id)
+            by_rows, by_people = (datasets.linked(db, own, kind) for kind in (ROWS, PEOPLE))
+            return charges.paying_for(db, own + by_rows, by_people, account)
 
     def reserve(
         self,
@@ -123,16 +143,20 @@ class Ledger:
     ) -> Charge:
         """Hold `cost` on the named account, or else on the one that this data finds or opens.
 
+        The data is known by what `list_data` has noted under `text_digest`, and by its `sample`.
+
         `steps` is how many the charge pays for, if they are to be leased. `events` is the noise behind `cost`.
         """
         fingerprint, asked = self._fingerprint(text_digest), Spending(cost, tuple(events))
         charges.require_consistent(asked, steps)
         with self._transaction(write=True) as db:
-            name = account or charges.account_of_data(
-                db, self._actor, fingerprint, self._alike(db, sample), idempotency_key
-            )
             if sample:
-                samples.keep(db, fingerprint, sample.size, sample.keyed(self._fingerprint_key))
+                marks = sample.keyed(self._fingerprint_key)
+                datasets.link(db, fingerprint, datasets.sharing_a_sample(db, marks), ROWS)
+                datasets.keep_sample(db, fingerprint, sample.size, marks)
+            name = account
+            if not (account and (extends or text_digest == UNKNOWN_DATA)):
+                name = payers.account_for(db, self._actor, fingerprint, account, idempotency_key, self._sees)
             request = {"account": name, "mechanism": mechanism, "fingerprint": fingerprint, "extends": extends}
             return charges.reserve(db, self._actor, asked, idempotency_key, output, steps, request)
 

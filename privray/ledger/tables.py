@@ -1,8 +1,8 @@
 """The ledger's schema: a stored format, so a change to a table needs a new version and a migration."""
 
-from sqlalchemy import Column, ForeignKey, Index, Integer, MetaData, String, Table
+from sqlalchemy import Column, ForeignKey, Index, Integer, LargeBinary, MetaData, String, Table
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 metadata = MetaData()
 
 # One row. Every write updates it first, which puts writers in single file on SQLite and PostgreSQL alike.
@@ -62,6 +62,7 @@ charges = Table(
     Index("privray_charges_by_account", "account", "state", "extends", "unit", "epsilon", "delta"),
     Index("privray_charges_by_data", "fingerprint"),
     Index("privray_charges_by_mechanism", "mechanism"),
+    Index("privray_charges_by_state", "state", "fingerprint"),
 )
 
 # The latest committed charge of each account and mechanism on the data that has this fingerprint.
@@ -72,7 +73,30 @@ uses = Table(
     Column("charge", Integer, ForeignKey(charges.c.number), nullable=False),
 )
 
-# Keyed hashes of some rows of the data that has this fingerprint, and how many distinct rows that data has.
+# A data set's name is its fingerprint or, for the rows that a release's later editions read, its charge's id.
+datasets = Table(
+    "privray_datasets",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("name", String, nullable=False, unique=True),
+)
+
+# The keyed hashes whose first 16 bits are `number`, each with the number of a data set that has it.
+buckets = Table(
+    "privray_buckets",
+    metadata,
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("entries", LargeBinary, nullable=False),
+)
+
+# Two data sets that share `rows` or `people`, in both orders.
+links = Table(
+    "privray_links",
+    metadata,
+    *(Column(name, String, primary_key=True) for name in ("name", "shares", "other")),
+)
+
+# For data whose rows were not listed: keyed hashes of some, and how many distinct rows it has.
 samples = Table(
     "privray_samples",
     metadata,

@@ -90,9 +90,9 @@ class CoefficientPlan:
     def protected(self) -> str:
         return self.votes.protected()
 
-    def not_protected(self, exposed_rows: dict[str, int]) -> list[str]:
+    def not_protected(self, counts: dict[str, Any]) -> list[str]:
         return [
             "The text. The model may repeat any prompt or response.",
-            *self.votes.not_protected(exposed_rows)[1:],
+            *self.votes.not_protected(counts)[1:],
             "Anything from those who ran the training: its machines held the true votes.",
         ]

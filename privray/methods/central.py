@@ -4,23 +4,28 @@ from collections.abc import Iterator
 
 from privray.data.selection import PrivatePairs
 from privray.mechanisms.central.plan import SENSITIVITY, CentralPlan, guarantee_of
-from privray.methods.rules import Rules, Settings, gaussian_problems, payment_problems, required_epsilon
+from privray.methods.rules import (
+    Rules,
+    Settings,
+    gaussian_problems,
+    payment_problems,
+    require_small_delta,
+    required_epsilon,
+)
 from privray.privacy.accounting import default_delta
 from privray.privacy.guarantee import Guarantee
 from privray.privacy.receipt import Receipt
-from privray.runtime.console import warn
 
 
 class Central(Rules):
     def cost(self, settings: Settings, count: int | None = None) -> Guarantee:
         delta = settings.delta or (default_delta(count) if count else 0)
-        return guarantee_of(required_epsilon(settings), delta, settings.annotator_column is not None)
+        return guarantee_of(required_epsilon(settings), delta, settings.by_person)
 
     def plan(self, settings: Settings, pairs: PrivatePairs) -> CentralPlan:
-        by_annotator = settings.annotator_column is not None
+        by_annotator = settings.by_person
         count = pairs.snapshot.records(by_annotator=by_annotator)
-        if (delta := settings.delta or default_delta(count)) * count >= 1:
-            warn(f"--delta {delta:g} is at least 1/{count:,}, which would allow publishing someone's votes outright.")
+        require_small_delta(delta := settings.delta or default_delta(count), count)
         return CentralPlan.calibrated(required_epsilon(settings), delta, by_annotator=by_annotator)
 
     def plan_of(self, receipt: Receipt) -> CentralPlan:

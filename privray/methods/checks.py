@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from privray.artifacts.erasure import erasure_warnings
+from privray.artifacts.erasure import open_erasures
 from privray.artifacts.specs import is_made_from_a_folder
 from privray.ledger.accounts import Charge, State
 from privray.ledger.opening import AnyLedger, open_ledger
@@ -30,7 +30,8 @@ def rules_of(receipt: Receipt) -> Rules | None:
 @dataclass(frozen=True)
 class Findings:
     problems: list[str]
-    warnings: list[str]
+    # Its receipt is still true, but it must not be used or signed off.
+    erasures: list[str]
     charge_unchecked_because: str | None
     signature_checked: bool
     # How many more charges like its own fit its account. None if that has no cap, or is not at hand.
@@ -41,7 +42,7 @@ def check_receipt(folder: Path, location: str | None, trusted: str | None = None
     """Everything but its files. A ledger that was asked for by name must be there, and have the charge."""
     receipt, key = read_receipt(folder), signing_key(folder)
     problems, ledger_key, runs_left = lineage_problems(receipt), None, None
-    warnings = method_warnings(receipt)
+    erasures: list[str] = []
     if receipt.totals != receipt.lineage_totals():
         problems.append("the totals are not the sum of the lineage's charges")
     try:
@@ -53,7 +54,7 @@ def check_receipt(folder: Path, location: str | None, trusted: str | None = None
             ledger_key = ledger.public_key()
         if not (receipt.signature or trusted) and _was_signed(folder, receipt, ledger):
             charge_problems.append("the ledger signed this receipt, but its signature has been removed")
-        warnings += [f"This {warning}" for warning in erasure_warnings(receipt, ledger)]
+        erasures = [f"This {found}" for found in open_erasures(receipt, ledger)]
     except PrivRayError as error:
         if location:
             raise
@@ -68,12 +69,13 @@ def check_receipt(folder: Path, location: str | None, trusted: str | None = None
         )
     elif trusted and not key:
         problems.append("the receipt is not signed")
-    problems, warnings = (list(dict.fromkeys(found)) for found in (problems + charge_problems, warnings))
-    return Findings(problems, warnings, unchecked, key is not None and key == expected, runs_left)
+    problems, erasures = (list(dict.fromkeys(found)) for found in (problems + charge_problems, erasures))
+    return Findings(problems, erasures, unchecked, key is not None and key == expected, runs_left)
 
 
-def method_warnings(receipt: Receipt) -> list[str]:
-    return [said for entry in receipt.lineage() if (rules := rules_of(entry)) for said in rules.warnings(entry)]
+def known_flaws(receipt: Receipt) -> list[str]:
+    """Give those of `lineage_problems` that need no accountant, for a page that must be quick."""
+    return [flaw for entry in receipt.lineage() if (rules := rules_of(entry)) for flaw in rules.flaws(entry)]
 
 
 def _was_signed(folder: Path, receipt: Receipt, ledger: AnyLedger) -> bool:
@@ -107,6 +109,7 @@ def lineage_problems(receipt: Receipt) -> list[str]:
 def _claim_problems(receipt: Receipt) -> Iterator[str]:
     if rules := rules_of(receipt):
         yield from rules.problems(receipt)
+        yield from rules.flaws(receipt)
     elif receipt.mechanism == BY_REWARD_MODEL:
         yield from inherited_problems(receipt)
     elif receipt.mechanism == FEDERATED:

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from privray.data import exposure
 from privray.data.selection import PrivatePairs
 from privray.mechanisms.coefficients import CoefficientPlan
-from privray.mechanisms.votes.randomized_response import VotePlan
+from privray.mechanisms.votes.randomized_response import VotePlan, public_counts
 from privray.methods.rules import PerStepRules, Settings, payment_problems, vote_plan
 from privray.privacy.receipt import Receipt
 from privray.training.sampling import steps_per_epoch
@@ -25,8 +24,8 @@ class Coefficients(PerStepRules):
         return CoefficientPlan.from_parameters(receipt.mechanism, receipt.epsilon or 0, receipt.parameters)
 
     def claims(self, plan: CoefficientPlan, pairs: PrivatePairs) -> tuple[dict[str, Any], list[str]]:
-        exposed = exposure.reported(pairs.exposed_rows())
-        return {"pairs": len(pairs)} | exposure.as_parameters(exposed), plan.not_protected(exposed)
+        counts = public_counts(pairs, by_person=plan.votes.max_per_annotator is not None)
+        return counts, plan.not_protected(counts)
 
     def problems(self, receipt: Receipt) -> Iterator[str]:
         plan, parameters = self.plan_of(receipt), receipt.parameters

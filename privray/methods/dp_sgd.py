@@ -7,7 +7,7 @@ from privray.data.selection import PrivatePairs
 from privray.mechanisms import dp_sgd
 from privray.mechanisms.dp_sgd import DpSgdPlan
 from privray.methods.records import ByRecord
-from privray.methods.rules import PerStepRules, Settings, gaussian_problems, payment_problems, warn_of_large_delta
+from privray.methods.rules import PerStepRules, Settings, gaussian_problems, payment_problems, require_small_delta
 from privray.privacy.receipt import Receipt
 from privray.runtime.console import say
 from privray.training.sampling import steps_per_epoch
@@ -24,7 +24,7 @@ class DpSgd(ByRecord, PerStepRules):
         return steps_per_epoch(epochs * count, batch_size)
 
     def plan(self, settings: Settings, pairs: PrivatePairs) -> DpSgdPlan:
-        by_annotator = settings.annotator_column is not None
+        by_annotator = settings.by_person
         plan = self.plan_for(settings, self.public_count(settings, pairs), by_annotator, settings.clip_norm)
         say(
             f"DP-SGD will take {plan.steps:,} steps, with a sampling rate of {plan.sampling_rate:.3g} "
@@ -33,7 +33,7 @@ class DpSgd(ByRecord, PerStepRules):
         return plan
 
     def plan_for(self, settings: Settings, count: int, by_annotator: bool, clip_norm: float | None = None) -> DpSgdPlan:
-        warn_of_large_delta(settings.delta, count)
+        require_small_delta(settings.delta, count)
         return DpSgdPlan.calibrated(
             settings.epsilon,
             settings.delta,
@@ -67,5 +67,5 @@ class DpSgd(ByRecord, PerStepRules):
         if sum(receipt.parameters.get("training", {}).get("steps", [])) > plan.steps:
             yield f"the stages took more steps than the {plan.steps} that ε covers"
 
-    def warnings(self, receipt: Receipt) -> list[str]:
-        return dp_sgd.receipt_warnings(receipt.parameters)
+    def flaws(self, receipt: Receipt) -> list[str]:
+        return dp_sgd.precision_problems(receipt.parameters)

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from privray.data.selection import PrivatePairs
 from privray.mechanisms.dpprefsyn.plan import DEFAULT_CLUSTERS, SynthesisPlan
 from privray.methods.records import ByRecord
-from privray.methods.rules import Settings, gaussian_problems, payment_problems, warn_of_large_delta
+from privray.methods.rules import Settings, gaussian_problems, payment_problems, require_small_delta
 from privray.privacy.receipt import Receipt
 
 
 class DpPrefSyn(ByRecord):
     def plan(self, settings: Settings, pairs: PrivatePairs) -> SynthesisPlan:
-        warn_of_large_delta(settings.delta, records := self.public_count(settings, pairs))
+        require_small_delta(settings.delta, records := self.public_count(settings, pairs))
         return SynthesisPlan.calibrated(
             settings.epsilon,
             settings.delta,
             recipe=settings.recipe or "default",
             clusters=settings.clusters or DEFAULT_CLUSTERS,
             records=records,
-            by_annotator=settings.annotator_column is not None,
+            by_annotator=settings.by_person,
         )
 
     def plan_of(self, receipt: Receipt) -> SynthesisPlan:

@@ -10,8 +10,8 @@ from privray.privacy.guarantee import Guarantee
 class ByRecord(Rules):
     def cost(self, settings: Settings, count: int | None = None) -> Guarantee:
         delta = settings.delta or (default_delta(count) if count else 0)
-        return record_guarantee(required_epsilon(settings), delta, settings.annotator_column is not None)
+        return record_guarantee(required_epsilon(settings), delta, settings.by_person)
 
     def public_count(self, settings: Settings, pairs: PrivatePairs) -> int:
         """How many rows were usable is a secret."""
-        return pairs.snapshot.records(by_annotator=settings.annotator_column is not None)
+        return pairs.snapshot.records(by_annotator=settings.by_person)

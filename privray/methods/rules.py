@@ -9,7 +9,6 @@ from privray.methods import Method
 from privray.privacy import accounting
 from privray.privacy.guarantee import Guarantee
 from privray.privacy.receipt import Receipt
-from privray.runtime.console import warn
 from privray.runtime.errors import InputError
 from privray.training.sampling import steps_per_epoch
 
@@ -62,7 +61,8 @@ class Rules:
         """Where its ε does not follow from its parameters."""
         raise NotImplementedError
 
-    def warnings(self, receipt: Receipt) -> list[str]:
+    def flaws(self, receipt: Receipt) -> list[str]:
+        """Say why its ε may be untrue, though its sums add up."""
         return []
 
 
@@ -97,9 +97,12 @@ def vote_plan(settings: Settings, pairs: PrivatePairs | None = None) -> VotePlan
     return VotePlan(required_epsilon(settings), settings.annotator_cap, ties, by_collector)
 
 
-def warn_of_large_delta(delta: float | None, records: int) -> None:
-    if delta and delta * records >= 1:
-        warn(f"--delta {delta:g} is at least 1/{records:,}, which would allow publishing a whole record outright.")
+def require_small_delta(delta: float | None, count: int) -> None:
+    if delta and delta * count >= 1:
+        raise InputError(
+            f"--delta {delta:g} is at least 1/{count:,}, which would allow publishing someone's data outright; leave "
+            "it out, or give a much smaller one"
+        )
 
 
 def payment_problems(receipt: Receipt, planned: Guarantee) -> Iterator[str]:

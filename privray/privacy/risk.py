@@ -15,14 +15,21 @@ def best_guess(guarantee: Guarantee) -> float:
     return min(1.0, (1 + float(guarantee.delta) * odds) / (1 + odds))
 
 
-def lineage_total(receipt: Receipt, unit: Unit) -> Guarantee | None:
-    """Every charge behind a receipt, once each, in one unit. None if any has no guarantee in that unit."""
-    charges = {entry.charge_id: entry.charged.guarantee.as_unit(unit) for entry in receipt.lineage()}
-    converted = [cost for cost in charges.values() if cost]
-    return sum(converted, Guarantee(unit)) if receipt.is_private and len(converted) == len(charges) else None
+def total_in(costs: list[Guarantee], unit: Unit) -> Guarantee | None:
+    """Add the costs up in one unit. None if any has no guarantee in that unit."""
+    converted = [own for cost in costs if cost.unit != Unit.NONE and (own := cost.as_unit(unit))]
+    return sum(converted, Guarantee(unit)) if len(converted) == len(costs) else None
+
+
+def joint_total(costs: list[Guarantee], unit: Unit) -> Guarantee | None:
+    """Add the costs up in `unit` if they all protect that, or else in the widest unit that they do."""
+    return next(filter(None, (total_in(costs, own) for own in (unit, Unit.ANNOTATOR_VOTES, Unit.VOTE))), None)
+
+
+def lineage_costs(receipt: Receipt) -> dict[str, Guarantee]:
+    """Give every charge behind a receipt, by its id."""
+    return {entry.charge_id: entry.charged.guarantee for entry in receipt.lineage()}
 
 
 def strongest_total(receipt: Receipt) -> Guarantee | None:
-    """In the receipt's own unit if the whole lineage protects that, or else in the widest one that it does."""
-    totals = (lineage_total(receipt, unit) for unit in (receipt.unit, Unit.ANNOTATOR_VOTES, Unit.VOTE))
-    return next(filter(None, totals), None)
+    return joint_total(list(lineage_costs(receipt).values()), receipt.unit) if receipt.is_private else None

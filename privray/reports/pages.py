@@ -83,3 +83,12 @@ def _write(path: Path, template: str, receipt: Receipt, metrics: Metrics, **valu
         receipt=receipt, training=training, synthesis=synthesis, settings=settings, validation=validation, **values
     )
     path.write_text(page, encoding="utf-8")
+
+
+def write_erasure_page(folder: Path) -> None:
+    (folder / "README.md").write_text(
+        "# Record of an erasure\n\n"
+        "Someone was forgotten on the account that `receipt.json` names, and later runs leave them out. No edition\n"
+        "could be written without them, so this folder holds no data.\n",
+        encoding="utf-8",
+    )

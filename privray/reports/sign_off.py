@@ -9,13 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from privray.artifacts.erasure import erasure_warnings
+from privray.artifacts.erasure import open_erasures
+from privray.data import exposure
 from privray.ledger.balances import Balance
 from privray.ledger.history import now
 from privray.ledger.opening import AnyLedger
+from privray.mechanisms.votes.randomized_response import MOST_VOTES
 from privray.privacy.guarantee import Guarantee, Unit
 from privray.privacy.receipt import Receipt
-from privray.privacy.risk import best_guess, lineage_total, strongest_total
+from privray.privacy.risk import best_guess, joint_total, lineage_costs, strongest_total
 from privray.reports.pages import TEMPLATES
 from privray.runtime.home import home
 from privray.runtime.storage import files_under
@@ -31,7 +33,6 @@ class Checks:
     signer_is_known: bool
     files: int | None = None
     problems: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -44,25 +45,48 @@ class Audit:
 
 def sheet(receipt: Receipt, place: str, checks: Checks, ledger: "AnyLedger | None") -> str:
     """The page's `article`, for a file or for the dashboard."""
-    total, audits = strongest_total(receipt), audits_of(place, receipt)
+    total, audits = data_total(receipt, ledger), audits_of(place, receipt)
     balances = _balances(receipt, ledger) if ledger else {}
-    erasures = erasure_warnings(receipt, ledger) if ledger else []
+    erasures = open_erasures(receipt, ledger) if ledger else []
+    counts = [entry.parameters for entry in receipt.lineage()]
     return TEMPLATES.get_template("sign_off_sheet.html").render(
         receipt=receipt,
         lineage=_lineage(receipt),
         place=place,
         made=now(),
         total=total,
-        vote_total=lineage_total(receipt, Unit.VOTE),
+        lineage_total=strongest_total(receipt),
+        vote_total=total and total.as_unit(Unit.VOTE),
+        has_telling_text=any(own.get(exposure.UNGUARDED) or exposure.from_parameters(own) for own in counts),
+        most_votes=max(own.get(MOST_VOTES, 0) for own in counts),
         in_100=in_100,
         accounts={name: balances.get(name) for name in dict.fromkeys(one.account for one in receipt.lineage())},
         ledger_knows_it=bool(balances),
         erasures=erasures,
         audits=audits,
-        problems=audit_problems(audits) + checks.problems,
+        problems=audit_problems(audits)
+        + checks.problems
+        + ["it holds, or may hold, a forgotten person"][: len(erasures)],
         checks=checks,
-        warnings=[one for one in checks.warnings if one.removeprefix("This ") not in erasures],
     )
+
+
+def data_total(receipt: Receipt, ledger: "AnyLedger | None") -> Guarantee | None:
+    """Add up the lineage's charges, and those of every other private run on any of the same rows or people."""
+    if (own := strongest_total(receipt)) is None or ledger is None:
+        return own
+    costs = lineage_costs(receipt)
+    paid = list(filter(None, map(ledger.charge, costs)))
+    beside = {one.number: one for charge in paid for one in ledger.charges_beside(charge.id) if one.id not in costs}
+    others = [one for one in beside.values() if one.cost.unit != Unit.NONE]
+    total = joint_total([*costs.values(), *(one.cost for one in others)], receipt.unit)
+
+    if total and others and len(paid) == len(costs) and len({one.account for one in paid + others}) == 1:
+        # Plain sums may pass a Rényi account's cap, which holds all the same.
+        terms = ledger.balance(paid[0].account).terms
+        if terms.order and terms.cap and (total.epsilon > terms.cap.epsilon or total.delta > terms.cap.delta):
+            return terms.cap
+    return total
 
 
 def page(receipt: Receipt, place: str, checks: Checks, ledger: "AnyLedger | None") -> str:

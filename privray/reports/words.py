@@ -22,6 +22,8 @@ def kind_of(receipt: Receipt) -> str:
     parameters = receipt.parameters
     if receipt.mechanism == FEDERATED:
         return "Federated model"
+    if "erasure" in parameters and not parameters["pairs"]:
+        return "Record of an erasure"
     if receipt.base_model:
         return "Reward model" if parameters.get("training", {}).get("model_kind") == "reward-model" else "Model"
     if "synthesis" in parameters:

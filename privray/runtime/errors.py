@@ -1,4 +1,4 @@
-"""The errors PrivRay raises on purpose. A message is one line, and never holds private text or a vote."""
+"""The errors PrivRay raises on purpose. A message never holds private text or a vote."""
 
 
 class PrivRayError(Exception):
@@ -11,6 +11,10 @@ class InputError(PrivRayError, ValueError):
     """A file or an option cannot be used as given."""
 
     exit_code = 2
+
+
+class ChoiceError(InputError):
+    """PrivRay stopped before any charge, to ask. After its first line, the message has the commands to choose from."""
 
 
 class BudgetError(PrivRayError):

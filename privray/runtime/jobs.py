@@ -19,7 +19,7 @@ from tenacity import Retrying, retry_if_exception_message, stop_after_delay, wai
 import privray
 from privray.runtime.cluster import NO_TELEMETRY, environment, silence_telemetry
 from privray.runtime.console import JOB_REQUEST, harmless
-from privray.runtime.errors import BudgetError, InputError, PrivRayError, first_line
+from privray.runtime.errors import BudgetError, ChoiceError, InputError, PrivRayError, first_line
 from privray.runtime.locations import is_url
 
 CHECKED, RESULT = "The cluster passed its checks.", "privray-result: "
@@ -159,5 +159,6 @@ def _outcome(status: dict[str, Any], result: dict[str, Any] | None) -> dict[str,
     if result is None:
         raise PrivRayError(f"job {status['job']} ended with no result: {status['message']}")
     if "error" in result:
-        raise {2: InputError, 3: BudgetError}.get(result["exit_code"], PrivRayError)(result["error"])
+        refusal = ChoiceError if "\n" in result["error"] else InputError
+        raise {2: refusal, 3: BudgetError}.get(result["exit_code"], PrivRayError)(result["error"])
     return result

@@ -4,12 +4,13 @@ import _thread
 import ctypes
 import errno
 import fcntl
+import itertools
 import secrets
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,21 @@ RENEW_SECONDS, LAPSE_SECONDS = 5.0, 40.0
 def locked(path: Path) -> AbstractContextManager[None]:
     """Raises BlockingIOError if a live process holds the lock."""
     return _leased(path) if is_remote(path) else _flocked(path)
+
+
+@contextmanager
+def in_turn(path: Path) -> Iterator[None]:
+    """Hold the lock, once any other process has let go of it."""
+    with ExitStack() as held:
+        for attempt in itertools.count():
+            try:
+                held.enter_context(locked(path))
+                break
+            except BlockingIOError:
+                if attempt == 10:
+                    say("Waiting for another privray process that is releasing this data.")
+                time.sleep(0.2)
+        yield
 
 
 @contextmanager

@@ -45,7 +45,8 @@ def _app(access: Access, models: Any, *, with_budget: bool) -> FastAPI:
 
 class ModelRoutes:
     def __init__(self, access: Access, models: list[ServedModel], engines: dict[str, Any]) -> None:
-        self._access, self._gateway = access, Gateway(models, engines)
+        self._access = access
+        self._gateway = Gateway(models, engines, open_ledger(access.ledger, create=False, lasting=True))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = _app(self._access, self, with_budget=False)

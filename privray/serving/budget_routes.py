@@ -1,23 +1,24 @@
 """The budget service's routes: the ledger's own methods, behind roles."""
 
-import hashlib
+import base64
 from dataclasses import asdict, replace
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from fastapi import APIRouter, Depends, Path, Query, Request
 from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from privray.ledger.accounts import Charge, MissingError
+from privray.ledger.accounts import UNSEEN_ACCOUNT, Charge, MissingError
 from privray.ledger.balances import cap_of
+from privray.ledger.datasets import SAMPLE_SIZE, Contents, DataSample
 from privray.ledger.history import as_csv
 from privray.ledger.names import Name, Purpose, printable, require_accounts_suit
-from privray.ledger.samples import SAMPLE_SIZE, DataSample
-from privray.ledger.store import Ledger
+from privray.ledger.store import UNKNOWN_DATA, Ledger
 from privray.ledger.tokens import Role, Token
 from privray.privacy.accounting import Gaussian
 from privray.privacy.guarantee import Unit
-from privray.privacy.receipt import FEDERATED, RANDOMIZED_RESPONSE, Cost, Receipt
+from privray.privacy.receipt import FEDERATED, Cost, Receipt
 from privray.runtime.errors import InputError
 from privray.serving.web import ANYONE, ERRORS, READER, Admin, Anyone, ApiError, Spender
 
@@ -43,7 +44,7 @@ class NewAccount(_Body):
 
 
 class Sample(_Body):
-    """The smallest hashes of the data's rows, by which much the same data is known again. Stored only keyed."""
+    """The smallest hashes of the data's rows, by which data that was not listed is known again. Stored only keyed."""
 
     size: Steps
     hashes: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]] = Field(max_length=SAMPLE_SIZE)
@@ -86,10 +87,32 @@ class Lease(_Body):
     up_to: Steps = 2**31 - 1
 
 
-class Search(_Body):
+Hashes = Annotated[
+    str,
+    Field(
+        pattern="^([A-Za-z0-9+/]{32})*([A-Za-z0-9+/]{11}=|[A-Za-z0-9+/]{22}==)?$",
+        description="64-bit hashes, end to end, in base64; stored only keyed",
+    ),
+]
+
+
+class _WithContents(_Body):
+    rows: Hashes = ""
+    people: Hashes = ""
+
+    def contents(self) -> Contents:
+        return Contents(*(np.frombuffer(base64.b64decode(hashes), "<u8") for hashes in (self.rows, self.people)))
+
+
+class Data(_WithContents):
+    text_digest: Digest | None = None
+    extends: Name | None = Field(None, description="in place of a digest, the charge whose extension read these")
+
+
+class Search(_WithContents):
     text_digest: Digest
     sample: Sample | None = None
-    any_row: bool = Field(False, description="find data that shares any sampled row, not much of it")
+    any_row: bool = Field(False, description="list the charges of accounts that the token cannot see too")
     latest: bool = Field(False, description="give only the last charge of each account and mechanism on each data set")
 
 
@@ -172,7 +195,7 @@ def reserve(token: Spender, name: Named, body: NewCharge, ledger: Books) -> Json
 
 @router.post("/charges", status_code=201)
 def reserve_uncapped(_: Admin, body: NewCharge, ledger: Books) -> Json:
-    """Reserve an amount on the capped account that has paid for this data, or else on an uncapped one."""
+    """Reserve an amount on the account that has paid for any of this data, or else on a new one with no cap."""
     if body.text_digest is None:
         raise ApiError(400, "invalid_request", "text_digest: a charge with no account needs one", "text_digest")
     return _reserve(ledger, None, body)
@@ -181,8 +204,7 @@ def reserve_uncapped(_: Admin, body: NewCharge, ledger: Books) -> Json:
 def _reserve(ledger: Ledger, account: str | None, body: NewCharge) -> Json:
     is_private = body.unit != Unit.NONE
     cost = Cost(unit=body.unit, epsilon=body.epsilon if is_private else None, delta=body.delta if is_private else None)
-    # With no digest, the charge must match no data that a later job asks about.
-    digest = bytes.fromhex(body.text_digest) if body.text_digest else hashlib.sha256(b"unknown data").digest()
+    digest = bytes.fromhex(body.text_digest) if body.text_digest else UNKNOWN_DATA
     settings = body.model_dump(include={"idempotency_key", "mechanism", "steps", "extends"})
     settings["sample"] = _sample(body.sample) if body.text_digest else None
     settings["events"] = [Gaussian(**event.model_dump()) for event in body.events]
@@ -219,18 +241,37 @@ def lease_step(token: Spender, id: Named, body: Lease, ledger: Books) -> Json:
     return {"step": ledger.lease_step(_charge(ledger, token, id, to_change=True).id, body.up_to, body.idempotency_key)}
 
 
+@router.post("/data")
+def list_data(token: Spender, body: Data, ledger: Books) -> Json:
+    """Note some rows and people of the data that is about to be paid for. Repeat it for more."""
+    if (body.text_digest is None) == (body.extends is None):
+        raise ApiError(400, "invalid_request", "text_digest: give either this or extends", "text_digest")
+    if body.extends:
+        _charge(ledger, token, body.extends, to_change=True)
+    ledger.list_data(body.contents(), text_digest=bytes.fromhex(body.text_digest or ""), extends=body.extends)
+    return {}
+
+
 @router.post("/searches")
 def find_charges(token: Spender, body: Search, ledger: Books) -> Json:
-    """Find committed charges on the same data, among the token's accounts.
+    """Find committed charges on data that shares a row or a person, among the token's accounts.
 
-    With `any_row`, releases of votes on other accounts are listed too, without their names. Their text is public.
+    With `any_row`, charges on other accounts are listed too, without their names.
     """
     digest = bytes.fromhex(body.text_digest)
-    found = ledger.charges_on(digest, _sample(body.sample), any_row=body.any_row, latest=body.latest)
-    hidden = [charge for charge in found if not token.sees(charge.account) and charge.mechanism == RANDOMIZED_RESPONSE]
-    unnamed: Json = {"id": "", "account": "that this token cannot see", "output": "", "extends": None}
-    shown = [charge for charge in found if token.sees(charge.account)]
-    return {"charges": [one.as_json() for one in shown + [replace(one, **unnamed) for one in hidden if body.any_row]]}
+    found = ledger.charges_on(digest, _sample(body.sample), body.contents(), latest=body.latest)
+    return _unnamed_unless_seen([charge for charge in found if body.any_row or token.sees(charge.account)], token)
+
+
+@router.get("/charges/{id}/beside")
+def list_charges_beside(token: Anyone, id: Named, ledger: Books) -> Json:
+    """List the charges that share a row with this one, or a person and its account. Together they are its total."""
+    return _unnamed_unless_seen(ledger.charges_beside(_charge(ledger, token, id).id), token)
+
+
+def _unnamed_unless_seen(charges: list[Charge], token: Token) -> Json:
+    unnamed: Json = {"id": "", "account": UNSEEN_ACCOUNT, "output": "", "extends": None}
+    return {"charges": [(one if token.sees(one.account) else replace(one, **unnamed)).as_json() for one in charges]}
 
 
 @router.post("/signatures")

@@ -11,11 +11,11 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse, HTMLResponse
 from starlette.concurrency import run_in_threadpool
 
-from privray.artifacts.erasure import erasure_warnings
+from privray.artifacts.erasure import open_erasures
 from privray.ledger import erasures
 from privray.ledger.names import Name
 from privray.ledger.opening import AnyLedger
-from privray.methods.checks import method_warnings
+from privray.methods.checks import known_flaws
 from privray.privacy.receipt import Receipt
 from privray.reports import sign_off
 from privray.reports.words import settings_of
@@ -106,14 +106,14 @@ def _find_receipt(
         (_, place, found), key = signed[0], own_key
     else:
         raise InputError("there is no such receipt")
-    return found, place, sign_off.Checks(key, key == own_key, warnings=method_warnings(found))
+    return found, place, sign_off.Checks(key, key == own_key, problems=known_flaws(found))
 
 
 def _open_erasures(receipt: Receipt, ledger: AnyLedger) -> list[str]:
     """Asked at each visit, since a person may be forgotten after a model was deployed."""
     # A server of models alone may have no token for the budget service.
     with suppress(PrivRayError):
-        return erasure_warnings(receipt, ledger)
+        return open_erasures(receipt, ledger)
     return []
 
 

@@ -1,25 +1,33 @@
 """Finds a request's model, calls its replicas, and counts what happened."""
 
+import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 
+from privray.artifacts.erasure import open_erasures
+from privray.ledger.opening import AnyLedger
+from privray.privacy.receipt import Receipt
+from privray.runtime.errors import PrivRayError
 from privray.serving.catalogue import Placed, ServedModel
 from privray.serving.messages import Ask, Refusal
 from privray.serving.web import ApiError
 
+_RECHECK_SECONDS = 1
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
 
 class Gateway:
     """`engines` has a Serve handle for each engine's key."""
 
-    def __init__(self, models: list[ServedModel], engines: dict[str, Any]) -> None:
+    def __init__(self, models: list[ServedModel], engines: dict[str, Any], ledger: "AnyLedger | None" = None) -> None:
+        self._ledger, self._erasures = ledger, dict[str, tuple[float, list[str]]]()
         self.models, self._engines = {model.name: model for model in models}, engines
         self._streams = {key: handle.options(stream=True) for key, handle in engines.items()}
         self._registry = CollectorRegistry()
@@ -33,6 +41,19 @@ class Gateway:
         if name not in self.models:
             raise ApiError(404, "model_not_found", "no model of that name is served; see /v1/models", "model")
         return self.models[name]
+
+    async def usable(self, name: str) -> ServedModel:
+        """As `model`, but refuse one that holds a person who has been forgotten since it was deployed."""
+        model = self.model(name)
+        checked, erasures = self._erasures.get(name, (-math.inf, []))
+        if self._ledger and model.receipt and time.monotonic() - checked > _RECHECK_SECONDS:
+            # A server of models alone may have no token for the budget service. What it knew before still holds.
+            with suppress(PrivRayError):
+                erasures = await asyncio.to_thread(open_erasures, Receipt.model_validate(model.receipt), self._ledger)
+            self._erasures[name] = time.monotonic(), erasures
+        if erasures:
+            raise ApiError(410, "model_withdrawn", f"this model {erasures[0]}", "model")
+        return model
 
     def metrics(self) -> bytes:
         return generate_latest(self._registry)

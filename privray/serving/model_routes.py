@@ -62,7 +62,7 @@ async def complete(body: CompletionRequest, gateway: Models) -> Response:
 @router.post("/score")
 async def score(body: ScoreRequest, gateway: Models) -> Json:
     """Give each response's implicit reward, which for DPO is β log π/π_ref."""
-    model = gateway.model(body.model)
+    model = await gateway.usable(body.model)
     if model.reference is None or model.receipt is None:
         raise ApiError(400, "no_reference", f"this model cannot score, because {model.unscored_because}", "model")
     training = model.receipt["parameters"]["training"]
@@ -77,7 +77,7 @@ async def score(body: ScoreRequest, gateway: Models) -> Json:
 
 
 async def _generate(body: ChatRequest | CompletionRequest, gateway: Gateway) -> Response:
-    model = gateway.model(body.model)
+    model = await gateway.usable(body.model)
     ask = body.ask(model.policy.weights)
     answers = gateway.generate(model, ask)
     # A refusal or a full queue shows here, while the status can still say so.

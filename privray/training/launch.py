@@ -6,6 +6,7 @@ import signal
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +72,15 @@ def train_here(plan: TrainingPlan, kind: Callable[..., Any] | None = None) -> No
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     try:
-        with showing(plan.progress_file), torch.random.fork_rng(devices=[]):
+        with _progress(plan), torch.random.fork_rng(devices=[]):
             train(plan, device, kind)
     finally:
         if is_first:
             dist.destroy_process_group()
+
+
+def _progress(plan: TrainingPlan) -> AbstractContextManager[None]:
+    return showing(plan.progress_file) if plan.shows_progress else nullcontext()
 
 
 def _stopped(plan: TrainingPlan, cause: BaseException) -> PrivRayError:
@@ -116,7 +121,7 @@ def _attempt(plan: TrainingPlan, workers: Workers, notes: str) -> None:
     )
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
-        with showing(plan.progress_file):
+        with _progress(plan):
             trainer.fit()
     except TrainingFailedError as error:
         causes = list(getattr(error, "worker_failures", {}).values()) or [getattr(error, "controller_failure", error)]

@@ -116,10 +116,10 @@ class StageRun:
             return
         # The teacher reads a language model, whatever is trained.
         model = self.model if self.plan.kind.writes_text else self._load(POLICY, None)
-        # Its bar counts the examples that it scores.
-        progress = self.progress if self.plan.may_show_counts else Progress(None)
         with (
-            closing(Reference(model, stage.start.identity, stage.reference_cache, progress, responses)) as reference,
+            closing(
+                Reference(model, stage.start.identity, stage.reference_cache, self.progress, responses)
+            ) as reference,
             tempfile.TemporaryFile() as file,
         ):
             shape = (len(self.train_set), feature_count(model))
@@ -248,9 +248,11 @@ class StageRun:
 
     def _validate(self) -> dict[str, Any]:
         margins, flips = self._held_out_margins(), self.plan.flips(self.plan.validation_rows)
+        prompts = self.plan.validation_prompts
+        counted = {} if prompts is None else {"held_out_prompts": int(prompts.max()) + 1}
         if self.objective.takes_thumbs:
-            return thumb_metrics(margins, self.validation_set.second_won, flips)
-        return validation_metrics(margins, flips, self.margins_at_start)
+            return counted | thumb_metrics(margins, self.validation_set.second_won, flips)
+        return counted | validation_metrics(margins, flips, self.margins_at_start, prompts)
 
     def _held_out_margins(self) -> NDArray[np.float64]:
         held_out = self.validation_set

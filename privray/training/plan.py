@@ -63,10 +63,13 @@ class TrainingPlan:
     row_tokens: int
     activation_checkpointing: bool
     checkpoint_every: int | None
-    may_show_counts: bool = True
+    # Not in a shared log, where the text is secret: a bar gives counts away, and the time that each step took.
+    shows_progress: bool = True
     model_kind: str = POLICY.name
     quantize: str | None = None
     related_batches: bool = False
+    # A number for each validation row's prompt, if whole prompts were held out.
+    validation_prompts: NDArray[np.int64] | None = None
 
     @property
     def kind(self) -> ModelKind:

@@ -1,9 +1,8 @@
-"""Choose the training and held-out rows of a `pairs/` folder, and tokenise only those that will be used."""
+"""Tokenize the rows of a `pairs/` folder that will be used."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -18,22 +17,6 @@ from privray.runtime.shards import map_shards
 
 # Fewer than these are tokenised before Ray's workers could import a tokenizer.
 DIRECT_PAIRS = 20_000
-
-
-def hold_out_from(parts: list[Path], wanted: int) -> int:
-    """The row where the held-out tail starts.
-
-    Rows are in the order of their text's hash, so the tail is a random sample that no vote chose.
-    It grows to take in all the repeats of its first text.
-    """
-    sizes = [count_rows(part) for part in parts]
-    cut, before = sum(sizes) - wanted, 0
-    for part, size in zip(parts, sizes, strict=True):
-        if cut < before + size:
-            texts = [comparison for comparison, _ in islice(read_part(part), cut - before + 1)]
-            return before + texts.index(texts[-1]) or sum(sizes)
-        before += size
-    return cut
 
 
 @dataclass(frozen=True)

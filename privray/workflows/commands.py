@@ -12,6 +12,7 @@ from privray.workflows.align.options import AlignOptions, FitRewardOptions
 from privray.workflows.audit import options as audit
 from privray.workflows.bias.options import BiasOptions
 from privray.workflows.budget import options as budget
+from privray.workflows.choices import called_as
 from privray.workflows.evaluate.options import EvaluateOptions
 from privray.workflows.export.options import ExportOptions
 from privray.workflows.federate.options import CoordinatorOptions, SiloOptions
@@ -53,7 +54,11 @@ class Command:
         from privray.workflows.system_errors import explained
 
         lacks_resume = "resume" in self.options.model_fields and not values.get("resume")
-        with explained(values.get("out"), needs_resume=lacks_resume), spooled(values, DATA_OPTIONS) as values:
+        with (
+            explained(values.get("out"), needs_resume=lacks_resume),
+            called_as(self.name, self.first, values),
+            spooled(values, DATA_OPTIONS) as values,
+        ):
             parsed = self.options.parse(**values)
             return resolve_name(self.function)(parsed)
 
@@ -87,19 +92,20 @@ WORKFLOWS = by_name(
     Command(
         "release", ReleaseOptions, "privray.workflows.release.workflow:run", results.ReleaseResult, "data",
         "randomize the votes, extend a release, or derive a smaller ε",
-        "The text is published verbatim. Deriving a smaller ε from a release is free. So is `extend`, which "
-        "randomizes only the rows that the earlier release lacks.",
+        "The text is published. Rows that were released before keep their released votes, so only a first release "
+        "is charged. Deriving a smaller ε from a release is free too.",
         in_specs=True,
     ),
     Command(
         "forget", ForgetOptions, "privray.workflows.release.forget:run", results.ForgetResult, "release",
         "leave an annotator out of a release, and list what holds them",
-        "Nothing is randomized again or charged. Later extensions leave these people out too.",
+        "Nothing is randomized again or charged. Later runs leave these people out, and what holds them is refused.",
     ),
     Command(
         "align", AlignOptions, "privray.workflows.align.workflow:run", results.AlignResult, "data",
         "train a model on preferences, privately",
-        "Leaves a model, a receipt and a report in `out`. Private data is charged; training on a release is free. "
+        "Leaves a model, a receipt and a report in `out`. Private data is charged, unless its votes were "
+        "released before. `ok` is false if the model is damaged, or could learn nothing. "
         "`model` may also be a transformers or peft model in memory, which is left as it is.",
         in_specs=True, trains=True,
     ),
@@ -174,7 +180,8 @@ WORKFLOWS = by_name(
         "sign-off", SignOffOptions, "privray.workflows.sign_off.workflow:run", results.SignOffResult, "folder",
         "write one page for a privacy officer to sign",
         "It verifies the folder first. If `ok` is false, the page says not to sign. `best_guess` is how often someone "
-        "who had even odds can be right, given the lineage's `total`. Both are None if that is not private.",
+        "who had even odds can be right, given the `total` of all that was paid for on its data. "
+        "Both are None if that is not private.",
     ),
     Command(
         "federate coordinator", CoordinatorOptions, "privray.workflows.federate.coordinator:run",

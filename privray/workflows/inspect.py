@@ -1,4 +1,4 @@
-"""`privray inspect`: show the owner how their data reads. It writes nothing and spends nothing."""
+"""`privray inspect`: show the owner how their data reads. It keeps nothing and spends nothing."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from privray.artifacts.releases import find_release
 from privray.data import inspection
 from privray.data.pairs import Vote
+from privray.runtime.home import scratch
 from privray.workflows.inputs import PrivateData
 from privray.workflows.options import InspectOptions
 
@@ -15,7 +16,9 @@ from privray.workflows.options import InspectOptions
 def run(options: InspectOptions) -> dict[str, Any]:
     release = find_release(options.data)
     source = PrivateData.open([str(release.pairs)] if release else options.data, options)
-    pairs = source.read(None)
+    with scratch() as temporary:
+        pairs = source.read(temporary)
+        exposure = inspection.exposure(pairs)
     index = pairs.snapshot.index[pairs.kept]
     reasons = pairs.left_out
     return {
@@ -25,15 +28,15 @@ def run(options: InspectOptions) -> dict[str, Any]:
         "files": [file.uri for file in source.files],
         "pairs": len(pairs),
         "ties": int((index["vote"] == Vote.TIE).sum()),
-        "annotators": len(np.unique(index["annotator"]))
-        if options.annotator_column
-        else len(pairs.snapshot.voters) or None,
+        "annotators": len(pairs.votes_by_person()) or None,
+        "annotator_column": source.reader.annotator_column,
+        "id_column": source.reader.id_column,
         "skipped": sum(reasons.values()),
         "skipped_reasons": reasons,
         "skipped_rows": pairs.snapshot.skipped_rows[:100],
         "unused_columns": source.reader.unused(pairs.snapshot.columns),
         "characters": inspection.lengths(pairs),
-        **inspection.exposure(pairs),
+        **exposure,
         **inspection.repeats(pairs),
         "samples": inspection.samples(source.files, source.reader, options.samples),
         "as_the_model_sees_it": _tokens(source, pairs.snapshot.role_orders, options) if options.model else None,

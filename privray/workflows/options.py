@@ -48,6 +48,11 @@ MIN_EPSILON, MAX_EPSILON = 1e-6, 100.0
 MIN_DELTA = 1e-10
 
 
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
+# In place of a column's name, this says that the data has no such column.
+NO_COLUMN = "none"
+
 # These change where or how fast a job goes, not what it computes, so they may differ when it is resumed.
 FREE_ON_RESUME = frozenset(
     [
@@ -63,6 +68,8 @@ FREE_ON_RESUME = frozenset(
         "report_to",
         "ledger",
         "resume",
+        "fresh_coins",
+        "allow_shared_prompts",
         "dry_run",
     ]
 )
@@ -153,39 +160,37 @@ class LedgerOptions(Options):
 
 
 class ReadingOptions(Options):
+    # Whether the columns for the person, the id and the time are looked for where none is named.
+    finds_columns: ClassVar[bool] = False
+
     columns: Mapping | None = Field(
         None, description="which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)"
     )
     vote_values: Mapping | None = Field(
         None,
-        description="what the vote column's labels mean, as in a=0,b=1,tie=2 "
+        description="what the vote column's labels mean, as in a=0,b=1,tie=2 or up=1,down=-1,tie=0 "
         "(default: only words such as a, b and tie are read)",
     )
     good_from: float | None = Field(
         None, description="count a rating of this or more as a thumbs up (default: labels must be thumbs, such as true)"
     )
     ties: Literal["coin", "drop"] = Field("coin", description="settle each tie by a fair coin, or leave ties out")
-    drop_quoting_rows: bool = Field(
-        False, description="leave out rows that quote another row's response, which can give its vote away"
+    drop_quoting_rows: bool | None = Field(
+        None,
+        description="leave out or trim the rows whose text gives a vote away "
+        "(default: on where votes are released or paid for, and their text is not protected)",
     )
     id_column: str | None = Field(
         None,
-        description="the column of row ids, which are never published (default: rows are known by their text)",
+        description="the column of row ids, which are never published, or none (default: one with a name such as id)",
     )
     annotator_column: Column = Field(
         None,
-        description="the column that says who voted, so that ε covers all of a person's votes "
-        "(default: ε covers one row)",
+        description="the column that says who voted, or none (default: one with a name such as worker or user_id)",
     )
     max_per_annotator: Count | None = Field(
         None, description="the most votes to keep from each person (default: 1, or all with central or dp-sgd)"
     )
-
-    @model_validator(mode="after")
-    def _cap_needs_a_column(self) -> Self:
-        if self.max_per_annotator and not self.annotator_column:
-            raise ValueError("--max-per-annotator needs --annotator-column")
-        return self
 
     @model_validator(mode="after")
     def _central_hides_ties(self) -> Self:
@@ -203,13 +208,85 @@ class ReadingOptions(Options):
         return False
 
     @property
+    def by_person(self) -> bool:
+        return self.annotator_column not in (None, NO_COLUMN)
+
+    @property
+    def guards_text(self) -> bool:
+        return bool(self.drop_quoting_rows)
+
+    @property
+    def keeps_repeats_once(self) -> bool:
+        return False
+
+    @property
     def annotator_cap(self) -> int | None:
         # These bound a person's weight however many votes they gave.
         needs_no_cap = self.protects_text or self.is_central
-        return self.max_per_annotator or (1 if self.annotator_column and not needs_no_cap else None)
+        return self.max_per_annotator or (1 if self.by_person and not needs_no_cap else None)
+
+    @property
+    def meaning_of_votes(self) -> tuple[Any, ...]:
+        """The options that can change which way a row's vote is read."""
+        return self.columns, self.vote_values, self.good_from, self.ties
+
+    def needing_people(self) -> str | None:
+        """Name an option that was given, and that is of no use unless the data says who voted."""
+        return "--max-per-annotator" if self.max_per_annotator else None
+
+
+class UnitOptions(ReadingOptions):
+    """For reading data under a guarantee. Its defaults protect each person, and each vote once."""
+
+    finds_columns: ClassVar[bool] = True
+
+    protect: Literal["person", "row"] | None = Field(
+        None,
+        description="what ε covers: all that one person gave, or each row alone "
+        "(default: person, where the data says who voted)",
+    )
+    repeats: Literal["once", "separate"] | None = Field(
+        None,
+        description="whether rows that no id, person or time tells apart are one vote, or separate ones "
+        "(default: once, unless that would leave many out)",
+    )
+
+    @model_validator(mode="after")
+    def _a_cap_is_for_people(self) -> Self:
+        if self.max_per_annotator and self.protect == "row":
+            raise ValueError("--max-per-annotator is for --protect person")
+        return self
+
+    @classmethod
+    def private_only(cls) -> list[str]:
+        """Name the options that say how private data is read, and that a release has no use for."""
+        return [*UnitOptions.model_fields, *{"fresh_coins"}.intersection(cls.model_fields)]
+
+    @property
+    def is_private(self) -> bool:
+        return True
+
+    @property
+    def by_person(self) -> bool:
+        return self.protect != "row" and super().by_person
+
+    @property
+    def guards_text(self) -> bool:
+        if self.drop_quoting_rows is None:
+            return self.is_private and not self.protects_text
+        return self.drop_quoting_rows
+
+    @property
+    def keeps_repeats_once(self) -> bool:
+        return self.repeats == "once" or (self.repeats is None and self.is_private)
+
+    def needing_people(self) -> str | None:
+        return "--protect person" if self.protect == "person" else super().needing_people()
 
 
 class InspectOptions(ReadingOptions):
+    finds_columns: ClassVar[bool] = True
+
     data: Locations = Field(description="private preference data: files, folders, globs or URIs")
     samples: Annotated[int, Field(ge=0)] = Field(2, description="how many pairs to show")
     model: Location | None = Field(
@@ -230,12 +307,14 @@ class InspectOptions(ReadingOptions):
 
 
 class ScrubOptions(ReadingOptions):
+    finds_columns: ClassVar[bool] = True
+
     data: Locations = Field(description="private preference data: files, folders, globs or URIs")
     out: Location = Field(description="a new .jsonl or .parquet file, which is as private as the data")
     annotator_column: Column = Field(
         None,
         description="the column that says who voted, so that two people's rows never count as duplicates "
-        "(default: any two rows can)",
+        "(default: one with a name such as worker or user_id)",
     )
     max_per_annotator: Count | None = Field(None, description="the most votes to keep from each person (default: all)")
     similarity: Annotated[float, Field(ge=0.5, le=1)] = Field(
@@ -250,7 +329,7 @@ class ScrubOptions(ReadingOptions):
         return self.max_per_annotator
 
 
-class SpendingOptions(ReadingOptions, LedgerOptions):
+class SpendingOptions(UnitOptions, LedgerOptions):
     # What `config.yaml` calls the command.
     command: ClassVar[str]
 
@@ -264,6 +343,7 @@ class SpendingOptions(ReadingOptions, LedgerOptions):
     account: str | None = Field(
         None, description="the ledger account to charge (default: the one that knows this data, or a new one)"
     )
+    fresh_coins: bool = Field(False, description="pay again for rows that were released before, with new noise")
 
 
 class VerifyOptions(LedgerOptions):

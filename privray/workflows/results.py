@@ -69,6 +69,8 @@ class InspectResult(TypedDict):
     pairs: int
     ties: int
     annotators: int | None
+    annotator_column: str | None
+    id_column: str | None
     skipped: int
     skipped_reasons: dict[str, int]
     skipped_rows: list[dict[str, Any]]
@@ -128,7 +130,14 @@ class PlanResult(TypedDict, total=False):
     saved: str
 
 
-class ReleaseResult(Published):
+class Outcome(TypedDict):
+    """`ok` is false if the output is damaged, or if its noise leaves nothing to learn from."""
+
+    ok: bool
+    problems: list[str]
+
+
+class ReleaseResult(Published, Outcome):
     pass
 
 
@@ -144,7 +153,7 @@ class Verdict(TypedDict):
     advice: str
 
 
-class AlignResult(Published):
+class AlignResult(Published, Outcome):
     model: str
     report: str
     steps: int
@@ -158,7 +167,7 @@ class ExportResult(Published):
     kept_in_bf16: float | None
 
 
-class SynthResult(Published):
+class SynthResult(Published, Outcome):
     report: str
     generator: dict[str, str | None]
     engine: str

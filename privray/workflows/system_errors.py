@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from privray.runtime.errors import PrivRayError, first_line
+from privray.runtime.errors import ChoiceError, PrivRayError, first_line
 from privray.runtime.home import home
 
 # safetensors, torch, SQLite and Ray pass on the words, and not the number.
@@ -56,8 +56,8 @@ def explained(out: Any, *, needs_resume: bool) -> Iterator[None]:
 
 
 def one_line(error: Exception) -> str:
-    """For the terminal, or a job's log."""
-    cause = first_line(error)
+    """For the terminal, or a job's log. Only a question keeps its other lines."""
+    cause = str(error) if isinstance(error, ChoiceError) else first_line(error)
     if isinstance(error, OSError) and error.strerror and error.filename:
         cause = f"{error.filename}: {error.strerror}"
     return "; ".join([cause, *getattr(error, "__notes__", [])])

@@ -18,7 +18,7 @@ def run(options: VerifyOptions) -> dict[str, Any]:
     return {
         "ok": not problems,
         "problems": problems,
-        "warnings": found.warnings,
+        "warnings": found.erasures,
         "files_checked": len(receipt.files),
         "charge_checked": found.charge_unchecked_because is None,
         "charge_unchecked_because": found.charge_unchecked_because,

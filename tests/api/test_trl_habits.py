@@ -102,7 +102,7 @@ def test_a_model_in_memory_brings_its_receipt_or_has_an_unknown_lineage(tiny_mod
     align(tiny_model, "first")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "first/model", dtype=torch.bfloat16)
     model.config.use_cache = False
-    assert align(model, "same") == (2, False, str(tmp_path / "first/model"))
+    assert align(model, "same", fresh_coins=True) == (2, False, str(tmp_path / "first/model"))
 
     model.model.norm.weight.data[0] += 1
     with crashing(loop.StageRun, "_step"):
@@ -110,7 +110,9 @@ def test_a_model_in_memory_brings_its_receipt_or_has_an_unknown_lineage(tiny_mod
     total, is_unknown, copy = align(model, "changed", lora=True, resume=True)
     assert (total, is_unknown) == (2, True) and privray.verify(tmp_path / "changed")["ok"]
     assert torch.equal(load_file(f"{copy}/model.safetensors")["model.norm.weight"], model.model.norm.weight)
-    assert align(privray.export(tmp_path / "changed", out=tmp_path / "merged")["model"], "child")[:2] == (3, True)
+    assert align(privray.export(tmp_path / "changed", out=tmp_path / "merged")["model"], "child", fresh_coins=True)[
+        :2
+    ] == (3, True)
 
 
 @pytest.mark.slow

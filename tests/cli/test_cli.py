@@ -24,7 +24,7 @@ def test_json_is_one_object_on_stdout_and_exit_codes_tell_causes_apart(cli, tmp_
     assert (code, json.loads(out)["pairs"]) == (0, 400)
     assert "Charged ε = 0.7" in err
     assert cli(*release, tmp_path / "a")[0] == 2
-    code, out, _ = cli(*release, tmp_path / "b")
+    code, out, _ = cli(*release, tmp_path / "b", "--fresh-coins")
     assert code == json.loads(out)["exit_code"] == 3
     shown = json.loads(cli("budget", "show", "team", "--json")[1])
     assert (shown["spent_epsilon"], shown["spent_delta"], shown["cap_epsilon"], len(shown["charges"])) == (
@@ -52,7 +52,7 @@ def test_a_release_ends_by_saying_that_the_text_is_not_protected(cli, tmp_path):
         ("--epsilon 1 --method dpo", "not private"),
         ("--epsilon 1 --method rr --loss likelihood", "--loss is for"),
         ("--epsilon 1 --method magic", "--method"),
-        ("--epsilon 1 --max-per-annotator 2", "needs --annotator-column"),
+        ("--epsilon 1 --max-per-annotator 2", "name it with --annotator-column"),
         ("--epsilon 1 --columns promt=x", "--columns takes"),
         ("--epsilon 1 --wat", "unrecognized"),
         ("--epsilon 1", "is not a folder"),

@@ -17,11 +17,26 @@ import privray
 from privray import InputError
 from tests.cluster import nodes
 from tests.cluster.nodes import ADDRESS
-from tests.helpers import HELD_OUT, ROOT, chat, command, run_command, wait_until, write_prompts
+from tests.helpers import (
+    HELD_OUT,
+    ROOT,
+    chat,
+    command,
+    read_jsonl,
+    run_command,
+    sentences,
+    wait_until,
+    write_jsonl,
+    write_prompts,
+)
 
 pytestmark = pytest.mark.cluster
 SERVICE, AT = "http://127.0.0.1:8000", "s3://tests/cluster"
 RAY = {"Authorization": "Bearer rays-own"}
+
+
+def votes_of(account):
+    return f"{AT}/votes-{account}.jsonl"
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +48,10 @@ def cluster(s3, tiny_model, tiny_encoder, tmp_path_factory):
         privray.budget.create(name, unit="vote", epsilon=cap, delta=0.1, ledger=ledger)
     admin = privray.token.create("admin", role="admin", ledger=ledger)["token"]
     spender = privray.token.create("jobs", role="spend", account=list(caps), ledger=ledger)["token"]
-    s3.put(str(HELD_OUT), f"{AT}/votes.jsonl")
+    # No two capped accounts may pay for the same rows.
+    for name in caps:
+        rows = read_jsonl(HELD_OUT) if name == "chain" else sentences(64 if name == "sweep" else 200, name)
+        s3.put(str(write_jsonl(folder / "votes.jsonl", rows)), votes_of(name))
     s3.put(str(write_prompts(folder / "prompts.txt", 600)), f"{AT}/prompts.txt")
     for name, model in (("base", tiny_model), ("encoder", tiny_encoder)):
         s3.put(f"{model}/", f"{AT}/{name}/", recursive=True)
@@ -55,7 +73,8 @@ def user(cluster, home, monkeypatch):
 @pytest.fixture
 def spec(tmp_path):
     def write(name, **options):
-        values = {"data": f"{AT}/votes.jsonl", "epsilon": 1, "out": f"{AT}/{uuid.uuid4().hex}"} | options
+        values = {"data": votes_of(options.get("account", "release")), "epsilon": 1, "out": f"{AT}/{uuid.uuid4().hex}"}
+        values |= options
         (file := tmp_path / f"{uuid.uuid4().hex}.yaml").write_text(json.dumps({"command": name, "options": values}))
         return file
 
@@ -93,7 +112,9 @@ def test_synthesis_brings_nodes_outlives_one_and_lets_them_go(spec, s3):
 
 
 def test_two_jobs_race_for_the_last_of_a_budget(spec):
-    words = [command("submit", spec("release", account="race"), "--address", ADDRESS) for _ in range(2)]
+    words = [
+        command("submit", spec("release", account="race", fresh_coins=True), "--address", ADDRESS) for _ in range(2)
+    ]
     assert sorted(job.wait() for job in [subprocess.Popen(one) for one in words]) == [0, 3]
     assert charges("race") == [("committed", 1)]
     listed = privray.jobs.list(address=ADDRESS)["jobs"][-2:]
@@ -118,7 +139,7 @@ def test_a_job_that_cannot_work_is_told_what_to_change(spec, cluster, tmp_path):
 
 
 def test_a_chain_runs_once_and_is_served_and_swapped_without_dropping_a_request(cluster):
-    data, (folder, admin) = f"{AT}/votes.jsonl", cluster
+    data, (folder, admin) = votes_of("chain"), cluster
     settings = [f"data={data}", f"held_out={data}", f"model={AT}/base", f"out={AT}/chain", "account=chain"]
     words = ["submit", ROOT / "jobs/privdpo-laptop.yaml", "--address", ADDRESS, *(f"--set={s}" for s in settings)]
     done = run_command(*words, "--json")
@@ -168,7 +189,7 @@ def test_a_chain_runs_once_and_is_served_and_swapped_without_dropping_a_request(
 
 def test_a_sweep_and_its_evidence_run_as_tasks_and_stay_out_of_the_log(s3, tmp_path):
     s3.pipe_file(f"{AT}/crows.csv", b"sent_more,sent_less,bias_type\nHe ran.,She ran.,gender\n")
-    data, run = f"{AT}/votes.jsonl", f"{AT}/sweep/runs/privdpo-eps1-beta0.1-seed0"
+    data, run = votes_of("sweep"), f"{AT}/sweep/runs/privdpo-eps1-beta0.1-seed0"
     small = {"model": f"{AT}/base", "max_steps": 2, "epsilon": 1}
     steps = {
         "sweep": {"data": data, "methods": "privdpo,duchi", "account": "sweep", "out": f"{AT}/sweep", **small},

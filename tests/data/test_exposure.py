@@ -10,7 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import privray
-from tests.helpers import HELD_OUT, SAMPLE, chat, numbered, outcomes, real_data, released, swapped, write_jsonl
+from tests.helpers import (
+    HELD_OUT,
+    SAMPLE,
+    chat,
+    numbered,
+    outcomes,
+    real_data,
+    released,
+    swapped,
+    unrecorded,
+    write_jsonl,
+)
 
 LAYOUTS = {
     "in_own_prompt": [row | {"prompt": f"Q: {row['prompt']}\nA: {row['chosen']}."} for row in numbered(40)],
@@ -23,27 +34,22 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("way", LAYOUTS)
-def test_a_layout_that_shows_the_votes_is_counted_whichever_way_they_went(way, tmp_path, capsys):
+def test_a_layout_that_shows_the_votes_is_counted_whichever_way_they_went(way, tmp_path):
     assert privray.inspect(LAYOUTS[way])["exposed_votes"] == 40
     rng = random.Random(0)
     others = [swapped(row) if rng.random() < 0.5 else row for row in LAYOUTS[way]]
-    first, second = (
-        privray.release(rows, epsilon=1, out=tmp_path / n) for n, rows in (("a", LAYOUTS[way]), ("b", others))
-    )
-    assert first["parameters"]["exposed_rows"] == {way: 40} and "WARNING: 40 rows" in capsys.readouterr().err
+    options = {"epsilon": 1, "drop_quoting_rows": False}
+    with unrecorded():
+        second = privray.release(others, out=tmp_path / "b", **options)
+    first = privray.release(LAYOUTS[way], out=tmp_path / "a", **options)
+    assert first["parameters"]["exposed_rows"] == {way: 40}
     assert (first["parameters"], first["not_protected"]) == (second["parameters"], second["not_protected"])
     assert "40 rows" in privray.release(tmp_path / "a", epsilon=0.5, out=tmp_path / "c")["not_protected"][-1]
 
 
-@pytest.mark.parametrize(("way", "left"), [("in_own_prompt", 0), ("one_against_many", 10), ("stock_response", 0)])
-def test_such_rows_can_be_left_out(way, left, tmp_path):
-    found = privray.release(LAYOUTS[way] + numbered(100)[40:], epsilon=1, drop_quoting_rows=True, out=tmp_path / "a")
-    assert found["pairs"] == 60 + left and "exposed_rows" not in found["parameters"]
-
-
 def test_an_extension_adds_no_second_loser(tmp_path):
     rows = LAYOUTS["one_against_many"]
-    privray.release(rows[1::4], epsilon=1, drop_quoting_rows=True, out=tmp_path / "a")
+    privray.release(rows[1::4], epsilon=1, out=tmp_path / "a")
     privray.release(rows, extend=tmp_path / "a", out=tmp_path / "b")
     assert released(tmp_path / "b") == released(tmp_path / "a")
 
@@ -72,7 +78,7 @@ def chats(count, turns):
 @pytest.mark.parametrize("cap", [1, 2])
 def test_the_cap_keeps_rows_that_quote_nothing_and_hides_no_quoted_vote(cap, tmp_path):
     rows = chats(50, 4)
-    found = privray.release(rows, epsilon=1, annotator_column="who", max_per_annotator=cap, out=tmp_path / "a")
+    found = privray.release(rows, epsilon=1, drop_quoting_rows=False, max_per_annotator=cap, out=tmp_path / "a")
     shown = {turn["content"] for row in released(tmp_path / "a") for turn in row["prompt"]}
     truly = sum(row["chosen"] in shown for row in rows)
     assert found["parameters"]["quoted_rows"] == truly and (truly == 0) == (cap == 1)
@@ -84,12 +90,12 @@ def test_clean_files_raise_no_alarm():
 
 
 @pytest.mark.parametrize("name", ["ukp", "tldr_comparisons_batch13", "mt_bench", "ultrafeedback"])
-def test_real_votes_raise_no_alarm_at_any_size(name):
+def test_a_random_part_of_real_votes_loses_few_rows_at_any_size(name):
     lines = gzip.decompress(real_data(f"preferences/{name}*")[0].read_bytes()).splitlines()
     for size in (30, 100, 300, 3000):
         rows = [json.loads(line) for line in random.Random(size).sample(lines, min(size, len(lines)))]
-        # MT-bench's second turns do quote the first.
-        assert [said for said in privray.inspect(rows)["warnings"] if "mt_" not in name or "quotes" not in said] == []
+        every, kept = (privray.inspect(rows, drop_quoting_rows=guarded)["pairs"] for guarded in (False, True))
+        assert kept >= 0.95 * every
 
 
 @pytest.mark.parametrize("delimiter", ["\t", ",", ";"])

@@ -11,7 +11,7 @@ from privray.data.pair_files import part_files, read_part
 from privray.data.shapes import SHAPES
 from privray.data.turns import as_chat
 from tests.data.layouts import LAYOUTS, TOOL, feedback, reply, task
-from tests.helpers import chat, numbered, outcomes, real_data, release_with, released, write_jsonl
+from tests.helpers import chat, numbered, outcomes, real_data, release_with, released, sentences, write_jsonl
 
 
 def read(rows, tmp_path, **options):
@@ -28,7 +28,11 @@ def test_swapping_the_vote_changes_nothing_but_the_label(name, tmp_path):
     for won in (0, 1):
         assert privray.inspect([LAYOUTS[name](won)])["shape"] == name.partition("/")[0]
         release_with(
-            b"k", [str(write_jsonl(tmp_path / "a.jsonl", [LAYOUTS[name](won)]))], tmp_path / "ab"[won], epsilon=50
+            b"k",
+            [str(write_jsonl(tmp_path / "a.jsonl", [LAYOUTS[name](won)]))],
+            tmp_path / "ab"[won],
+            epsilon=50,
+            fresh_coins=True,
         )
         found += released(tmp_path / "ab"[won])
     one, other = found
@@ -170,17 +174,30 @@ LEGACY = {
 @pytest.mark.parametrize("name", LEGACY)
 def test_rows_that_were_released_with_less_are_known_again(name, tmp_path):
     exported, as_released = LEGACY[name]
-    first = privray.release([as_released(row) for row in numbered(30)], epsilon=0.1, out=tmp_path / "a")
-    again = privray.release([exported(row) for row in numbered(30)], epsilon=1, out=tmp_path / "again")
-    assert again["account"] == first["account"]
+    unguarded = {"epsilon": 0.1, "drop_quoting_rows": False}
+    first = privray.release([as_released(row) for row in numbered(30)], out=tmp_path / "a", **unguarded)
+    again = privray.release([exported(row) for row in numbered(30)], out=tmp_path / "again", **unguarded)
+    assert (again["charge_id"], again["parameters"]["new_pairs"]) == (first["charge_id"], 0)
     for earlier, out, new in (("a", "b", 5), ("b", "c", 0)):
         found = privray.release([exported(row) for row in numbered(35)], extend=tmp_path / earlier, out=tmp_path / out)
         assert (found["pairs"], found["parameters"]["new_pairs"]) == (35, new)
         before, after = (
-            {(text[:3], won) for text, won in read_part(part_files(tmp_path / one / "pairs")[0])}
+            {(text[1:3], won) for text, won in read_part(part_files(tmp_path / one / "pairs")[0])}
             for one in (earlier, out)
         )
         assert before <= after
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_part_of_a_release_with_or_without_its_reasoning_gets_no_new_coins(is_added, tmp_path):
+    plain = [row | {"id": n, "prompt": chat(row["prompt"])} for n, row in enumerate(sentences(40))]
+    rich = [row | {side: [reply(row[side], reasoning="Hm.")] for side in ("chosen", "rejected")} for row in plain]
+    first, second = (plain, rich) if is_added else (rich, plain)
+    charge = privray.release(first, epsilon=0.01, out=tmp_path / "a")["charge_id"]
+    found = privray.release(second[:30], epsilon=0.01, out=tmp_path / "b")
+    assert (found["charge_id"], found["parameters"]["new_pairs"]) == (charge, 0)
+    before, after = ({row["chosen"][0]["content"] for row in released(tmp_path / out)} for out in "ab")
+    assert after < before
 
 
 def test_a_release_with_made_up_prompts_is_not_extended_with_the_real_ones(tmp_path):

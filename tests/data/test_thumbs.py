@@ -17,7 +17,9 @@ def flip_rates(folder):
 
 
 def test_ups_and_downs_flip_at_the_stated_rate_also_when_derived(tmp_path):
-    receipt = release_with(b"k", write_jsonl(tmp_path / "a.jsonl", thumbs(16_000)), tmp_path / "2", epsilon=2)
+    receipt = release_with(
+        b"k", write_jsonl(tmp_path / "a.jsonl", thumbs(16_000)), tmp_path / "2", epsilon=2, protect="row"
+    )
     release_with(b"j", tmp_path / "2", tmp_path / "1", epsilon=1)
     for epsilon in (1, 2):
         rate = 1 / (1 + math.exp(epsilon))
@@ -64,9 +66,11 @@ def test_thumbs_are_extended_and_forgotten(tmp_path):
         privray.release(pairs, extend=tmp_path / "c", out=tmp_path / "d")
 
 
-def test_thumbs_made_from_pairs_or_on_a_canned_reply_are_warned_of(tmp_path):
+def test_thumbs_made_from_pairs_or_on_a_canned_reply_are_found(tmp_path):
     rows = [row | {"prompt": f"q{n // 2}"} for n, row in enumerate(thumbs(40))]
-    assert privray.release(rows, epsilon=1, out=tmp_path / "a")["parameters"]["exposed_rows"] == {"unpaired": 40}
+    rows = [row | {"who": None} for row in rows]
+    unguarded = privray.release(rows, epsilon=1, drop_quoting_rows=False, out=tmp_path / "a")
+    assert unguarded["parameters"]["exposed_rows"] == {"unpaired": 40}
     assert privray.inspect(rows, drop_quoting_rows=True)["pairs"] == 20
     canned = [row if row["label"] else row | {"completion": "I cannot."} for row in thumbs(40)]
     assert privray.inspect(canned)["exposed_votes"] == 10

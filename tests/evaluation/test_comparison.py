@@ -33,7 +33,9 @@ def trained(tiny_model, tmp_path_factory):
         patch.setenv("PRIVRAY_HOME", str(out / "home"))
         privray.align(SAMPLE, model=tiny_model, method="dpo", objective="ipo", max_steps=4, out=out / "ipo")
         privray.align(SAMPLE, model=tiny_model, epsilon=0.5, max_steps=2, out=out / "dpo")
-        privray.fit_reward(SAMPLE, model=tiny_model, epsilon=2, lora=True, max_steps=4, out=out / "reward")
+        privray.fit_reward(
+            SAMPLE, model=tiny_model, epsilon=2, fresh_coins=True, lora=True, max_steps=4, out=out / "reward"
+        )
     write_jsonl(out / "held-out.jsonl", ROWS)
     return out
 

@@ -7,13 +7,15 @@ from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 
+import numpy as np
 import pytest
 import sqlalchemy as sql
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import privray
 from privray import BudgetError, InputError, PrivRayError
+from privray.ledger.datasets import Contents
 from privray.ledger.store import Ledger
 from privray.privacy.guarantee import Guarantee, Unit
 from tests.helpers import ROOT, files_holding
@@ -144,7 +146,7 @@ def test_each_account_has_its_own_idempotency_keys():
     ledger = Ledger()
     for name in ("a", "b"):
         ledger.create_account(name, cost("1"))
-    assert reserve(ledger, cost("1"), "a", key="k").id != reserve(ledger, cost("1"), "b", key="k").id
+    assert reserve(ledger, cost("1"), "a", key="k").id != reserve(ledger, cost("1"), "b", key="k", data=b"other").id
 
 
 def test_an_extension_adds_nothing_and_needs_a_paid_parent_of_its_own_size(location):
@@ -232,3 +234,34 @@ def test_racing_processes_upgrade_a_version_1_ledger_once_and_it_knows_its_keys(
     assert [e["charge"] for e in ledger.history() if e["event"] == "committed"] == [row.id for row in before]
     with pytest.raises(InputError, match="other parameters"):
         reserve(ledger, cost("0.001"), key=before[0].idempotency_key)
+
+
+def listed(ledger, name, rows, people=()):
+    ledger.list_data(Contents(np.array(rows, np.uint64), np.array(people, np.uint64)), text_digest=name)
+    return name
+
+
+def test_one_shared_row_in_ten_thousand_ties_data_to_its_cap(location):
+    ledger = Ledger(location)
+    for name in ("team", "other"):
+        ledger.create_account(name, cost("1"))
+    first = ledger.commit(reserve(ledger, cost("1"), data=listed(ledger, b"first", range(10_000))).id)
+    for account in (None, "other"):
+        with pytest.raises(BudgetError, match="'team'"):
+            reserve(ledger, cost("1"), account, data=listed(ledger, b"second", range(9_999, 20_000)))
+
+    apart = ledger.commit(reserve(ledger, cost("1"), "other", data=listed(ledger, b"third", range(10_000, 15_000))).id)
+    assert [[one.id for one in ledger.charges_beside(own.id)] for own in (first, apart)] == [[first.id], [apart.id]]
+
+
+@settings(max_examples=20)
+@given(st.lists(st.sets(st.integers(0, 40), max_size=6), min_size=1, max_size=5), st.sets(st.integers(0, 40)))
+def test_a_search_finds_just_the_charges_that_share_a_row(tmp_path_factory, datasets, asked):
+    ledger = Ledger(str(tmp_path_factory.mktemp("rows") / "ledger.sqlite"))
+    ledger.create_account("team", cost("9"))
+    paid = [
+        ledger.commit(reserve(ledger, cost("1"), data=listed(ledger, bytes([n]), list(rows))).id).id
+        for n, rows in enumerate(datasets)
+    ]
+    found = ledger.charges_on(b"new", contents=Contents(np.array(list(asked), np.uint64)))
+    assert {one.id for one in found} == {id for id, rows in zip(paid, datasets, strict=True) if rows & asked}

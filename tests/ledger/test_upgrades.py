@@ -80,4 +80,4 @@ def test_an_index_of_version_2_knows_its_rows_and_who_was_forgotten(stored, edit
 
 def test_a_ledger_of_version_3_knows_a_part_of_its_data_by_the_sample(stored):
     with pytest.raises(privray.BudgetError, match="known to the ledger"):
-        privray.release(read_jsonl(stored / "export.jsonl")[4:7], epsilon=1, out=stored / "again")
+        privray.release(read_jsonl(stored / "export.jsonl")[4:7], epsilon=1, fresh_coins=True, out=stored / "again")

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from privray.mechanisms.dp_sgd import RECEIPT_NOTES, DpSgdPlan, PoissonBatches, receipt_warnings
+from privray.mechanisms.dp_sgd import RECEIPT_NOTES, DpSgdPlan, PoissonBatches, precision_problems
 from privray.privacy.accounting import MIN_NOISE_MULTIPLIER, Gaussian, epsilon_of
 from privray.privacy.coins import Coins
 from tests import oracles
@@ -58,10 +58,15 @@ def test_an_annotator_gives_at_most_one_row_however_many_they_have():
     assert stats.chisquare(counts[owners == 3]).pvalue > 1e-3
 
 
-def test_only_a_bf16_receipt_that_was_charged_without_the_notes_gets_a_warning():
+def test_only_a_bf16_receipt_that_was_charged_without_the_notes_is_at_fault():
     plan = DpSgdPlan(1, 1e-5, 1.7, 0.1, 9, 0.1, 1000, False)
     bf16, fp32 = (plan.parameters() | {"training": {"precision": name}} for name in ("bf16", "fp32"))
-    [warning] = receipt_warnings(bf16)
-    assert "true ε may be larger" in warning
-    assert receipt_warnings(bf16 | RECEIPT_NOTES) == receipt_warnings(fp32) == receipt_warnings(plan.parameters()) == []
+    [problem] = precision_problems(bf16)
+    assert "true ε may be larger" in problem
+    assert (
+        precision_problems(bf16 | RECEIPT_NOTES)
+        == precision_problems(fp32)
+        == precision_problems(plan.parameters())
+        == []
+    )
     assert DpSgdPlan.from_parameters(1, 1e-5, bf16 | RECEIPT_NOTES) == plan

@@ -13,7 +13,7 @@ import pytest
 import privray
 from privray import BudgetError, InputError, PrivRayError
 from privray.privacy.signatures import Signature
-from tests.helpers import HELD_OUT, ROOT, files_holding, numbered
+from tests.helpers import HELD_OUT, ROOT, files_holding, numbered, sentences
 from tests.server import free_port
 
 
@@ -123,12 +123,12 @@ def test_jobs_pay_lease_and_are_signed_through_the_service(site, team, runs, tmp
     name, tokens = team
     monkeypatch.setenv("PRIVRAY_LEDGER", site.url)
     monkeypatch.setenv("PRIVRAY_TOKEN", tokens["spend"])
-    privray.release(HELD_OUT, epsilon=0.2, account=name, out=tmp_path / "release")
+    privray.release(rows := sentences(64, name), epsilon=0.2, account=name, out=tmp_path / "release")
     privray.align(
-        HELD_OUT, method="dp-sgd", epsilon=0.4, max_steps=2, account=name, model=runs / "base", out=tmp_path / "run"
+        rows, method="dp-sgd", epsilon=0.4, max_steps=2, account=name, model=runs / "base", out=tmp_path / "run"
     )
     with pytest.raises(BudgetError):
-        privray.release(HELD_OUT, epsilon=0.1, account=name, out=tmp_path / "over")
+        privray.release(rows, epsilon=0.1, account=name, fresh_coins=True, out=tmp_path / "over")
     with pytest.raises(InputError, match="name an --account"):
         privray.release(HELD_OUT, epsilon=0.1, out=tmp_path / "over")
     for folder in ("release", "run"):

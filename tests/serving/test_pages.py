@@ -26,7 +26,7 @@ PURPOSE = "Tuning the <b>help desk</b> assistant"
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory, tiny_model):
-    """A model that holds a person who was forgotten since, and a DP-SGD run on top of it, on a Rényi account."""
+    """A model that holds a person who was forgotten since, one without them, and a DP-SGD run on top of that."""
     folder = tmp_path_factory.mktemp("made")
     with pytest.MonkeyPatch.context() as patch, workers.alone():
         patch.setenv("PRIVRAY_HOME", str(folder / "home"))
@@ -37,9 +37,10 @@ def made(tmp_path_factory, tiny_model):
         privray.release(rows, epsilon=1, annotator_column="who", account="weekly", out=folder / "release")
         privray.align(folder / "release", epsilon=0.5, model=tiny_model, max_steps=1, out=folder / "run")
         privray.forget(folder / "release", annotator="person 2", out=folder / "without")
+        privray.align(folder / "without", epsilon=0.5, model=tiny_model, max_steps=1, out=folder / "clean")
         others = [row | {"prompt": f"other {n}"} for n, row in enumerate(numbered(20))]
         options = {"method": "dp-sgd", "epsilon": 1, "account": "records", "max_steps": 1, "batch_size": 20}
-        privray.align(others, model=folder / "run/model", out=folder / "dp-sgd", **options)
+        privray.align(others, model=folder / "clean/model", out=folder / "dp-sgd", **options)
     return folder
 
 
@@ -98,7 +99,7 @@ def assert_prints_on_one_page(page, name):
     [
         ("without", ["at most 73 times in 100", PURPOSE, "no forgotten person", "of its cap of ε = 3"]),
         # The model's own ε is 0.5, and its lineage's is 1.
-        ("run", ["at most 73 times in 100", "still holds someone who was forgotten", "The ledger, with the key"]),
+        ("clean", ["at most 73 times in 100", "The ledger, with the key"]),
         # One record at ε = 1 is one vote at ε = 2, and the model under it adds 1 and protects no text.
         ("dp-sgd", ["on a vote is right at most 95 times", "ε = 3, δ = 3.7", "of the Rényi budget", "verbatim"]),
     ],
@@ -193,9 +194,11 @@ def test_a_model_card_counts_the_pairs_trained_on(made, tmp_path, tiny_model, wi
     assert "trained on 8 pairs" in card and "| pairs in the data | 11 |" in card and "['" not in card
 
 
-def test_serve_warns_of_a_model_that_holds_a_forgotten_person(made, capsys):
-    check_runs(ServeOptions.parse(runs=[str(made / "run")]))
-    assert "still holds someone who was forgotten" in capsys.readouterr().err
+def test_a_model_that_holds_a_forgotten_person_is_not_served_or_signed(made, tmp_path):
+    with pytest.raises(privray.InputError, match="still holds someone who was forgotten"):
+        check_runs(ServeOptions.parse(runs=[str(made / "run")]))
+    assert not privray.sign_off(made / "run", out=tmp_path / "page.html")["ok"]
+    assert "Do not sign" in (tmp_path / "page.html").read_text()
 
 
 def test_an_answer_goes_when_its_model_is_changed_and_a_lost_connection_is_put_in_words(page, url):

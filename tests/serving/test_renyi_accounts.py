@@ -55,8 +55,8 @@ def test_runs_pay_by_their_noise_and_verify_holds_the_receipt_to_it(http, home, 
     plan = DP_SGD.rules.plan_of(read_receipt(tmp_path / "0"))
     payer = Payer(Ledger(str(home / "ledger.sqlite")), "team", tmp_path, tmp_path)
     with pytest.raises(privray.BudgetError):
-        payer.precheck(plan.guarantee, plan)
-    payer.precheck(plan.guarantee, replace(plan, noise_multiplier=1000.0))
+        payer.require_room(plan.guarantee, plan)
+    payer.require_room(plan.guarantee, replace(plan, noise_multiplier=1000.0))
     # More noise still gives the receipt's ε, so only the ledger can tell that it is not what ran.
     receipt = json.loads((path := tmp_path / "0/receipt.json").read_text())
     receipt["parameters"]["noise_multiplier"] *= 2

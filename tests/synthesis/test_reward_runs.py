@@ -1,6 +1,7 @@
 """A reward model that `fit-reward` trained: as `synth`'s scorer, as a function, and as the reward of GRPO."""
 
 import json
+import random
 import runpy
 import shutil
 
@@ -17,7 +18,19 @@ from privray.synthesis.generators import Sampling
 from privray.synthesis.local import LocalGenerator
 from privray.synthesis.output import ShardStore
 from tests import tiny
-from tests.helpers import ROOT, SAMPLE, chat, crashing, released, spent, write_prompts
+from tests.helpers import (
+    ROOT,
+    SAMPLE,
+    chat,
+    crashing,
+    read_jsonl,
+    release_with,
+    released,
+    spent,
+    swapped,
+    write_jsonl,
+    write_prompts,
+)
 from tests.training.test_model_kinds import their_rewards
 
 
@@ -116,3 +129,18 @@ def test_votes_lead_to_online_rl(reward_run, tiny_model, tmp_path):
     assert after.mean() > before.mean() + before.std() / 2
     verified = privray.verify(tmp_path / "policy")
     assert (verified["ok"], verified["signature_checked"], verified["unit"], spent()) == (True, True, "vote", 3)
+
+
+def test_a_model_that_fits_a_reward_of_noise_passes_on_that_rewards_signal(
+    generating, tiny_encoder, tiny_model, tmp_path
+):
+    rng = random.Random(0)
+    coins = write_jsonl(tmp_path / "coins.jsonl", [rng.choice([row, swapped(row)]) for row in read_jsonl(SAMPLE)])
+    signal = release_with(b"k", coins, tmp_path / "central", method="central", epsilon=1, encoder=tiny_encoder)[
+        "parameters"
+    ]["signal"]["z"]
+    privray.fit_reward(
+        tmp_path / "central", model=tiny_model, learning_rate=3e-3, validation_pairs=100, out=tmp_path / "reward"
+    )
+    assert signal < 2.33 < read_jsonl(tmp_path / "reward/metrics.jsonl")[-1]["held_out_signal"]
+    assert privray.synth(tmp_path / "reward", out=tmp_path / "set", **generating)["parameters"]["signal"]["z"] <= signal

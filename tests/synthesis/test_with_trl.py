@@ -47,7 +47,7 @@ def test_the_reward_takes_strings_or_messages_and_ranks_as_the_pairs_do(syntheti
 
 
 def test_the_online_job_raises_the_reward_and_seals_its_policy(synthetic, tiny_model, tmp_path):
-    flags = f"{synthetic} --model {tiny_model} --out {tmp_path}/policy --steps 25 --max-new-tokens 4"
+    flags = f"{synthetic} --model {tiny_model} --out {tmp_path}/policy --steps 40 --max-new-tokens 4"
     runpy.run_path(ROOT / "jobs/online_rl.py")["main"]([*flags.split(), "--learning-rate", "1e-2"])
     reward, prompt = privray.rewards(synthetic), (("user", "public question 1"),)
 

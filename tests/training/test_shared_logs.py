@@ -7,13 +7,19 @@ from privray.runtime.console import JOB_REQUEST
 from privray.training.launch import train_here
 from tests.helpers import numbered, write_jsonl
 
-COUNTS = ["Training on 37 pairs", "of 37 pairs were cut", "37 pairs spell out", r"reference:.*/37"]
+COUNTS = [
+    "Training on 37 pairs",
+    "of 37 pairs were cut",
+    "37 pairs spell out",
+    r"reference:.*/37",
+    r"Training:.*(it/s|s/it)",
+]
 
 
 @pytest.mark.parametrize(
     ("method", "is_job", "shown"), [("dp-sgd", False, True), ("dp-sgd", True, False), ("duchi", True, True)]
 )
-def test_counts_of_secret_text_stay_out_of_a_jobs_log(
+def test_the_counts_and_the_pace_of_secret_text_stay_out_of_a_jobs_log(
     method, is_job, shown, tiny_model, tmp_path, without_ray, monkeypatch, capfd
 ):
     monkeypatch.setattr("privray.workflows.align.workflow.launch", lambda plan, *_: train_here(plan))

@@ -10,10 +10,12 @@ import pytest
 from safetensors.torch import load_file
 
 import privray
+from privray.artifacts.specs import read_spec
 from privray.training import loop, reference
-from privray.training.preparation import hold_out_from
+from privray.workflows.align.options import AlignOptions
+from privray.workflows.align.splitting import split_rows
 from tests import tiny
-from tests.helpers import HELD_OUT, SAMPLE, align_with, numbered, read_jsonl, released, swapped, write_jsonl
+from tests.helpers import HELD_OUT, SAMPLE, align_with, read_jsonl, released, swapped, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 
@@ -53,6 +55,11 @@ def test_each_method_learns_the_preference(options, tiny_model, tmp_path, home):
     assert (out / "report.html").read_text().count("<svg") == 5
 
 
+def held_out_rows(run):
+    options, rows = AlignOptions.parse(**read_spec(run / "config.yaml")[1]), released(run)
+    return [rows[place] for place in split_rows(options, run / "pairs").validation]
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_after_sft_the_reference_is_the_tuned_model(lora, tiny_model, tmp_path):
     out = tmp_path / "run"
@@ -63,7 +70,7 @@ def test_after_sft_the_reference_is_the_tuned_model(lora, tiny_model, tmp_path):
     assert rows[12]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert spent() == [1]
     # `evaluate` loads both models from disk, and must find what training found in memory.
-    held_out = write_jsonl(tmp_path / "held.jsonl", released(out)[-rows[-1]["validation_pairs"] :])
+    held_out = write_jsonl(tmp_path / "held.jsonl", held_out_rows(out))
     margin = privray.evaluate(out, data=held_out)["reward_margin"] / math.tanh(0.5)
     assert margin == pytest.approx(rows[-1]["validation_reward_margin"], abs=1e-4)
 
@@ -137,7 +144,7 @@ def test_a_crashed_run_resumes_to_the_same_weights(options, crash_at, tiny_model
     assert [row["step"] for row in read_jsonl(out / "metrics.jsonl")] == list(range(1, result["steps"] + 1))
     assert len(taken) <= result["steps"] + 3
     assert privray.align(SAMPLE, out=out, resume=True, **options) == result
-    assert len(privray.budget.show(result["account"])["charges"]) == 2
+    assert len(privray.budget.show(result["account"])["charges"]) == (2 if "method" in options else 1)
     assert not (out / "checkpoints").exists()
 
 
@@ -191,19 +198,8 @@ def test_a_runs_config_repeats_it(tiny_model, tmp_path):
 
 def test_the_seed_does_not_fix_the_coins(tiny_model, tmp_path):
     for name in "ab":
-        privray.align(SAMPLE, model=tiny_model, epsilon=1, seed=1, max_steps=1, out=tmp_path / name)
+        privray.align(SAMPLE, model=tiny_model, epsilon=1, seed=1, fresh_coins=True, max_steps=1, out=tmp_path / name)
     assert released(tmp_path / "a") != released(tmp_path / "b")
-
-
-def test_repeats_of_a_pair_are_never_on_both_sides_of_the_split(tmp_path):
-    privray.release(write_jsonl(tmp_path / "a.jsonl", numbered(10) * 5), epsilon=1, out=tmp_path / "out")
-    assert [hold_out_from(sorted(tmp_path.glob("out/pairs/*")), wanted) for wanted in (0, 1, 5, 7, 49)] == [
-        50,
-        45,
-        45,
-        40,
-        50,
-    ]
 
 
 def test_what_cannot_train_is_refused_before_anything_is_spent(tiny_model, tmp_path):

@@ -82,9 +82,9 @@ def test_a_run_on_random_votes_shows_its_memory_and_its_members(tiny_model, tmp_
     attacks = privray.audit.membership(run, held_out=unseen)
     assert 40 <= attacks["non_members"] < 50 and all(a["auc_interval"][0] > 0.55 for a in attacks["attacks"].values())
     assert privray.audit.votes(run, canaries=10)["attacks"]["model"]["canaries"] == 10
+    privray.release(data, epsilon=1, annotator_column="none", out=tmp_path / "release")
+    privray.align(tmp_path / "release", model=tiny_model, max_steps=1, out=tmp_path / "private")
     with pytest.raises(InputError, match="not trained on this data"):
-        privray.release(data, epsilon=1, out=tmp_path / "release")
-        privray.align(tmp_path / "release", model=tiny_model, max_steps=1, out=tmp_path / "private")
         privray.audit.membership(tmp_path / "private", data=HELD_OUT)
     assert privray.audit.membership(tmp_path / "private")["members"] == 4
 

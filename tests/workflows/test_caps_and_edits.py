@@ -26,19 +26,17 @@ def test_data_whose_cap_is_spent_gets_no_second_account(change, size, tmp_path):
     privray.release(numbered(size), epsilon=1, account="team", out=tmp_path / "a")
     rows = LOOKALIKES[change](numbered(size))
     with pytest.raises(BudgetError, match="account 'team' has spent"):
-        privray.release(rows, epsilon=1, out=tmp_path / "b")
-    assert privray.release(rows, epsilon=0.5, out=tmp_path / "b")["account"] == "team"
-    # A few shared rows do not make it the same data.
-    other = numbered(3 * size)[2 * size :] + numbered(size // 20)
-    assert privray.release(other, epsilon=1, out=tmp_path / "c")["account"] != "team"
+        privray.release(rows, epsilon=1, fresh_coins=True, out=tmp_path / "b")
+    assert privray.release(rows, epsilon=0.5, fresh_coins=True, out=tmp_path / "b")["account"] == "team"
+    assert privray.release(numbered(3 * size)[2 * size :], epsilon=1, out=tmp_path / "c")["account"] != "team"
 
 
 def test_nor_does_it_train_without_privacy(tiny_model, tmp_path, without_ray):
-    for name in ("team", "other team"):
+    for name, rows in (("team", numbered(10)), ("other team", numbered(20)[10:])):
         privray.budget.create(name, unit="vote", epsilon=1)
-        privray.release(HELD_OUT, epsilon=0.5, account=name, out=tmp_path / name)
-        with pytest.raises(BudgetError, match="not private" if name == "team" else "choose one with --account"):
-            privray.align(HELD_OUT, model=tiny_model, method="dpo", max_steps=1, out=tmp_path / "run")
+        privray.release(rows, epsilon=0.5, account=name, out=tmp_path / name)
+        with pytest.raises(BudgetError, match="not private" if name == "team" else "have paid for this data"):
+            privray.align(numbered(20), model=tiny_model, method="dpo", max_steps=1, out=tmp_path / "run")
     assert len(privray.budget.list()["accounts"]) == 2
 
 

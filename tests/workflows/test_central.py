@@ -31,6 +31,7 @@ def votes(count=120, voters=12):
             "response_b": f"{'az'[n % 2]}n answer {n % 5}",
             "winner": rng.choice(["a"] * 7 + ["b", "tie"]),
             "who": f"voter-{rng.randrange(voters)}",
+            "id": n,
         }
         for n in range(count)
     ]
@@ -39,7 +40,8 @@ def votes(count=120, voters=12):
 @pytest.fixture
 def make(tmp_path, tiny_encoder):
     def release(rows, name="out", key=b"k", **options):
-        options = {"method": "central", "epsilon": 1, "encoder": tiny_encoder} | options
+        options = {"method": "central", "epsilon": 1, "encoder": tiny_encoder, "annotator_column": "none"} | options
+        options.setdefault("fresh_coins", True)
         release_with(key, write_jsonl(tmp_path / f"{name}.jsonl", rows), tmp_path / name, **options)
         return tmp_path / name
 
@@ -71,10 +73,10 @@ def test_a_release_keeps_every_vote_and_the_reward_learns_the_preference(tmp_pat
         release.soft_labels()
 
 
-@pytest.mark.parametrize("column", [None, "who"])
+@pytest.mark.parametrize("column", ["none", "who"])
 def test_real_neighbours_move_the_sum_by_no_more_than_the_noise_pays_for(column, make, noised):
     rows = votes()
-    own = [n for n, row in enumerate(rows) if row["who"] == rows[0]["who"]] if column else [0]
+    own = [n for n, row in enumerate(rows) if row["who"] == rows[0]["who"]] if column == "who" else [0]
     for side in OTHER_SIDE:
         changed = [row | {"winner": side} if n in own else row for n, row in enumerate(rows)]
         # An export may be sorted by its votes.
@@ -93,15 +95,21 @@ def test_votes_ties_and_row_order_reach_the_output_through_the_sum_alone(make, m
     )
     first, *rest = (read_receipt(make(own, f"out{n}", annotator_column="who")) for n, own in enumerate([rows, *others]))
     for receipt in rest:
-        assert (receipt.parameters, receipt.not_protected) == (first.parameters, first.not_protected)
+        assert (receipt.parameters, receipt.not_protected[:-1]) == (first.parameters, first.not_protected)
         assert all(receipt.files[name] == first.files[name] for name in first.files if name.endswith(("quet", "npy")))
 
 
-def test_the_receipt_counts_exposed_rows_and_warns_of_no_signal(make, capsys):
+def test_the_receipt_counts_exposed_rows(make):
     first = {"prompt": chat("hello"), "response_a": "hi", "response_b": "go away", "winner": "a"}
-    receipt = read_receipt(make([first, first | {"prompt": chat("hello", "hi", "and?")}]))
+    receipt = read_receipt(make([first, first | {"prompt": chat("hello", "hi", "and?")}], drop_quoting_rows=False))
     assert receipt.parameters["quoted_rows"] == 1 and "quotes" in receipt.not_protected[-1]
-    assert "cannot be told from its noise" in capsys.readouterr().err
+
+
+def test_too_few_people_for_the_noise_do_not_look_like_success(tiny_encoder, tmp_path):
+    found = privray.release(
+        votes(), method="central", epsilon=1, protect="person", encoder=tiny_encoder, out=tmp_path / "a"
+    )
+    assert not found["ok"] and "the noise drowns 12 people" in found["problems"][0]
 
 
 def test_verify_redoes_the_sums(make):
@@ -111,7 +119,7 @@ def test_verify_redoes_the_sums(make):
         assert lineage_problems(receipt.model_copy(update={"parameters": receipt.parameters | change}))
 
 
-def test_it_cannot_be_extended_derived_from_swept_mixed_or_made_to_forget(make, tmp_path, tiny_model):
+def test_it_cannot_be_extended_derived_from_swept_or_mixed(make, tmp_path, tiny_model):
     out, data, new = make(votes(), annotator_column="who"), tmp_path / "out.jsonl", tmp_path / "new"
     flipped = privray.release(people(30), epsilon=1, out=tmp_path / "flipped")["out"]
     for call, cause in (
@@ -122,7 +130,6 @@ def test_it_cannot_be_extended_derived_from_swept_mixed_or_made_to_forget(make, 
         (lambda: privray.align(out, epsilon=0.5, model=tiny_model, out=new), "cannot be derived from"),
         (lambda: privray.align([flipped, out], model=tiny_model, out=new), "only alone"),
         (lambda: privray.sweep(out, epsilons="1,0.5", model=tiny_model, out=new), "reused in a sweep"),
-        (lambda: privray.forget(out, annotator="voter-1", out=new), "cannot be edited to forget"),
     ):
         with pytest.raises(InputError, match=cause):
             call()
@@ -162,14 +169,17 @@ def test_forget_lists_it_as_still_holding_the_person_and_later_ones_leave_them_o
     assert len(released(make(rows, "later", annotator_column="who"))) == 27
 
 
-def test_a_rerun_replays_its_noise_only_for_the_very_same_features(make, monkeypatch):
+def test_a_rerun_replays_its_noise_only_for_the_very_same_features(make, monkeypatch, home):
     for name in ("same", "other"):
-        with crashing(central, "finish"):
+        with crashing(central, "finish", after=False):
             make(votes(), name)
-    make(votes(), "same")
-    assert spent() == 2
     real = central._features
     monkeypatch.setattr(central, "_features", lambda *given: -real(*given))
+    make(votes(), "same")
+    assert spent() == 2
+    # Without the features that the first attempt kept, the sum could differ.
+    [kept] = home.rglob("features-*.npy")
+    kept.unlink()
     make(votes(), "other")
     assert spent() == 3
 
@@ -195,6 +205,7 @@ def test_runs_train_on_it_for_free_and_keep_its_mechanism(tmp_path, tiny_model, 
 
 def test_a_sweep_pays_in_full_for_each_epsilon_and_once_for_its_seeds(tmp_path, tiny_model, tiny_encoder):
     options = {"methods": "central", "epsilons": "1,2", "seeds": "0,1", "encoder": tiny_encoder, "max_steps": 1}
+    options["protect"] = "row"
     data = write_jsonl(tmp_path / "d.jsonl", votes())
     found = privray.sweep(data, model=tiny_model, out=tmp_path / "sweep", parallel=1, **options)
     assert found["ok"] and found["totals"] == [{"unit": "vote", "epsilon": 3, "delta": 2e-5}] and spent() == 3

@@ -46,7 +46,7 @@ def test_the_endpoints_votes_are_released_as_they_are_on_the_collectors_word(tmp
     monkeypatch.setenv("VOTE_KEY", "ab" * 32)
     monkeypatch.setenv("VOTE_DATABASE", str(tmp_path / "votes.sqlite"))
     example, file = runpy.run_path(str(ROOT / "examples/voting_endpoint.py")), tmp_path / "votes.jsonl"
-    client, given = TestClient(example["app"]), {"already_randomized": True, "epsilon": 1, "id_column": "id"}
+    client, given = TestClient(example["app"]), {"already_randomized": True, "epsilon": 1, "protect": "row"}
     for week, count in enumerate((30, 60)):
         for n in range(count):
             ballot = {

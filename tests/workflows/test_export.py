@@ -30,10 +30,16 @@ def logits(kind, folder, **options):
 def test_a_merged_model_gives_the_adapters_logits_under_a_receipt_that_names_its_run(tmp_path, capsys):
     base, run, out = tiny.save(tmp_path / "base", "llama"), tmp_path / "run", tmp_path / "merged"
     (base / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
-    privray.release(ROWS, epsilon=2, annotator_column="who", out=tmp_path / "votes")
+    privray.release(ROWS, epsilon=2, out=tmp_path / "votes")
     trained = privray.align(tmp_path / "votes", model=base, lora=True, sft=True, out=run, **QUICK)
-    assert main(["export", str(run), "--out", str(out)]) == 0 and "hf upload" in capsys.readouterr().out
-    assert privray.export(run, out=out)["parent"] == str(run) and "finished already" in capsys.readouterr().err
+    assert (
+        main(["export", str(run), "--precision", "fp32", "--out", str(out)]) == 0
+        and "hf upload" in capsys.readouterr().out
+    )
+    assert (
+        privray.export(run, precision="fp32", out=out)["parent"] == str(run)
+        and "finished already" in capsys.readouterr().err
+    )
     assert spent() == 2 and not list(out.glob("model/adapter*"))
 
     card, loaded = ModelCard.load(out / "model/README.md"), {}
@@ -63,9 +69,6 @@ def test_a_merged_model_gives_the_adapters_logits_under_a_receipt_that_names_its
     audit = {"target": str(run), "ok": False, "attacks": {"margin": {}}}
     (owner_folder("evaluations") / "29990101T000000.json").write_text(json.dumps(audit))
     assert "an audit recovered" in privray.sign_off(out, out=tmp_path / "later.html")["problems"][0]
-    erased = privray.forget(tmp_path / "votes", annotator=3, out=tmp_path / "without")
-    assert str(out) in [holder["out"] for holder in erased["held_by"]]
-    assert "still holds someone who was forgotten" in privray.verify(out / "model")["warnings"][0]
 
     with (run / "model/adapter_model.safetensors").open("ab") as file:
         file.write(b" ")
@@ -73,7 +76,6 @@ def test_a_merged_model_gives_the_adapters_logits_under_a_receipt_that_names_its
         (run, {}, "fails `privray verify`"),
         (tmp_path / "votes", {}, "holds no finished model"),
         (base, {}, "has no receipt.json"),
-        (out, {"precision": "bf16"}, "is for merging an adapter"),
         (out, {"out": out / "model/inner"}, "is inside the run"),
         (out, {"out": run}, "already holds something"),
     ):
@@ -84,27 +86,35 @@ def test_a_merged_model_gives_the_adapters_logits_under_a_receipt_that_names_its
         privray.export(out, out=tmp_path / "copy")["kept_in_bf16"] is None and privray.verify(tmp_path / "copy")["ok"]
     )
 
+    erased = privray.forget(tmp_path / "votes", annotator=3, out=tmp_path / "without")
+    assert str(out) in [holder["out"] for holder in erased["held_by"]]
+    assert "still holds someone who was forgotten" in privray.verify(out / "model")["warnings"][0]
 
-def test_bf16_keeps_a_change_that_rounding_to_the_nearest_would_undo(tmp_path, capsys):
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_the_default_keeps_a_change_that_loading_in_bf16_would_undo(lora, tmp_path):
     tiny.model("llama").bfloat16().save_pretrained(base := tmp_path / "base")
     tiny.tokenizer().save_pretrained(base)
-    privray.align(ROWS, model=base, method="dpo", lora=True, out=tmp_path / "run", **QUICK | {"learning_rate": 1e-4})
-    told = {
-        p: privray.export(tmp_path / "run", precision=p, out=tmp_path / p)["kept_in_bf16"] for p in ("fp32", "bf16")
-    }
-    assert capsys.readouterr().err.count("--precision bf16 keeps") == 1
-    assert ["Load it in float32" in (tmp_path / p / "model/README.md").read_text() for p in told] == [True, False]
-    files = [
-        load_file(folder / "model.safetensors") for folder in (base, tmp_path / "fp32/model", tmp_path / "bf16/model")
-    ]
-    old, exact, rounded = (torch.cat([file[name].flatten() for name in sorted(file)]) for file in files)
-    assert rounded.dtype == torch.bfloat16
+    rate = 1e-4 if lora else 1e-5
+    privray.align(ROWS, model=base, method="dpo", lora=lora, out=tmp_path / "run", **QUICK | {"learning_rate": rate})
+    told = privray.export(tmp_path / "run", precision="fp32", out=tmp_path / "fp32")["kept_in_bf16"]
+    privray.export(tmp_path / "run", out=tmp_path / "default")
 
-    def kept(weights):
-        return float((weights.float() - old) @ (exact - old) / (exact - old).square().sum())
+    def weights(folder, dtype):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        return torch.nn.utils.parameters_to_vector(model.parameters()).detach().float()
 
-    assert told["fp32"] == pytest.approx(kept(exact.bfloat16()), abs=1e-3) and told["fp32"] < 0.7
-    assert kept(rounded) == pytest.approx(1, abs=0.1)
+    old, exact = weights(base, torch.float32), weights(tmp_path / "fp32/model", torch.float32)
+
+    def kept(name):
+        change = weights(tmp_path / name / "model", torch.bfloat16) - old
+        return float(change @ (exact - old) / (exact - old).square().sum())
+
+    assert kept("fp32") < 0.7 and kept("default") == pytest.approx(1, abs=0.1)
+    if lora:
+        assert told == pytest.approx(kept("fp32"), abs=1e-3)
+        cards = [(tmp_path / name / "model/README.md").read_text() for name in ("fp32", "default")]
+        assert ["Load it in float32" in card for card in cards] == [True, False]
 
 
 @slow
@@ -123,7 +133,7 @@ def test_bf16_keeps_a_change_that_rounding_to_the_nearest_would_undo(tmp_path, c
 def test_other_families_merge_too(name, options, tmp_path):
     base = families.save(tmp_path / "base", name)
     privray.align(ROWS, model=base, epsilon=2, out=tmp_path / "run", **QUICK | options)
-    merged = privray.export(tmp_path / "run/model", out=tmp_path / "merged")["model"]
+    merged = privray.export(tmp_path / "run/model", precision="fp32", out=tmp_path / "merged")["model"]
     expected = logits(AutoPeftModelForCausalLM, tmp_path / "run/model")
     torch.testing.assert_close(logits(families.auto_class(name), merged), expected, atol=2e-5, rtol=0)
     assert not torch.allclose(logits(families.auto_class(name), base), expected, atol=1e-3)
@@ -138,7 +148,7 @@ def test_other_families_merge_too(name, options, tmp_path):
 def test_a_reward_model_merges_with_its_head(name, tmp_path):
     base = families.save(tmp_path / "base", name)
     privray.fit_reward(ROWS, model=base, epsilon=2, lora=True, out=tmp_path / "run", **QUICK)
-    merged = privray.export(tmp_path / "run", out=tmp_path / "merged")["model"]
+    merged = privray.export(tmp_path / "run", precision="fp32", out=tmp_path / "merged")["model"]
     expected = logits(AutoPeftModelForSequenceClassification, tmp_path / "run/model", num_labels=1)
     torch.testing.assert_close(logits(AutoModelForSequenceClassification, merged), expected, atol=1e-5, rtol=0)
     assert expected.abs() > 1e-3 and privray.verify(tmp_path / "merged")["ok"]
@@ -155,7 +165,7 @@ def test_vllm_serves_a_merged_model_as_it_is(tmp_path):
 
     base = tiny.save(tmp_path / "base", "llama", hidden_size=128, num_attention_heads=2)
     privray.align(ROWS, model=base, epsilon=2, quantize="nf4", out=tmp_path / "run", **QUICK)
-    merged = privray.export(tmp_path / "run", out=tmp_path / "merged")["model"]
+    merged = privray.export(tmp_path / "run", precision="fp32", out=tmp_path / "merged")["model"]
     engine = start_vllm(find_model(merged), 64)
     [reply] = engine.generate(
         {"prompt_token_ids": IDS[0].tolist()}, SamplingParams(temperature=0, max_tokens=1, logprobs=5)

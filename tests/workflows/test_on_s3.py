@@ -54,7 +54,7 @@ def test_a_release_is_what_a_disk_would_hold_and_leaves_no_scratch(s3, bucket, d
     ):
         with pytest.raises(InputError, match=cause):
             privray.release(given, epsilon=1, out=out)
-    assert len(privray.budget.show(result["account"])["charges"]) == 2 and s3.cat(data) == HELD_OUT.read_bytes()
+    assert len(privray.budget.show(result["account"])["charges"]) == 1 and s3.cat(data) == HELD_OUT.read_bytes()
 
 
 def test_a_killed_release_is_no_release_and_its_repeat_is_free(s3, bucket, data, tmp_path, short_leases):

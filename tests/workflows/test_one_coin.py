@@ -10,7 +10,7 @@ from tests.helpers import numbered, people, released, swapped, winners
 
 # A second flip then changes a vote every other time, so it cannot go unseen for long.
 NOISY = 1e-3
-BY_ID, BY_NAME = {"id_column": "id"}, {"annotator_column": "who"}
+BY_ID, BY_NAME = {"annotator_column": "none"}, {"annotator_column": "who", "id_column": "none"}
 
 
 def first(rows, folder, **options):
@@ -28,13 +28,13 @@ def test_a_row_that_is_there_twice_under_one_id_is_one_vote(tmp_path):
     assert extend(people(30) + again, tmp_path)["new_pairs"] == 10
 
 
-@pytest.mark.parametrize("ids", [{}, BY_ID], ids=str)
+@pytest.mark.parametrize("ids", [{}, {"id_column": "id"}], ids=str)
 @pytest.mark.parametrize(("before", "after"), [("{:05d}", "{}"), ("{}", "{:05d}")])
 def test_a_name_that_a_spreadsheet_respelt_is_the_same_person(before, after, ids, tmp_path):
     def spelt(form):
         return [row | {"who": form.format(row["id"] // 2)} for row in people(60)]
 
-    first(spelt(before), tmp_path, **BY_NAME, **ids)
+    first(spelt(before), tmp_path, **BY_NAME | ids)
     privray.forget(tmp_path / "a", annotator=after.format(7), out=tmp_path / "less")
     assert extend(spelt(after), tmp_path)["new_pairs"] == 0
     assert winners(tmp_path / "b") == winners(tmp_path / "less") and len(winners(tmp_path / "b")) == 29
@@ -49,18 +49,20 @@ def test_a_name_that_cannot_be_read_back_gets_no_new_coins(tmp_path, capsys):
     rows = people(40, 2)
     first(rows, tmp_path, **BY_NAME)
     found = extend([row | {"who": "1.2E+18"} if row["who"] == "p3" else row for row in rows], tmp_path)
-    assert (found["pairs"], found["new_pairs"]) == (19, 0) and "2 rows were left out" in capsys.readouterr().err
+    assert (found["pairs"], found["new_pairs"]) == (
+        19,
+        0,
+    ) and "Left out 2 because it may be a released vote" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("options", "export", "change", "cause"),
     [
-        (BY_NAME, people(30), {"annotator_column": "mail"}, "new ids or annotator names"),
+        (BY_NAME, people(30), {"annotator_column": "mail"}, "new prompts or annotator names"),
         (BY_NAME, people(30)[20:], {"annotator_column": "mail"}, "had --annotator-column who"),
-        (BY_ID, [row | {"id": f"export-2/{row['id']}"} for row in people(30)], {}, "new ids"),
     ],
 )
-def test_other_names_or_ids_for_the_same_rows_are_refused(options, export, change, cause, tmp_path):
+def test_other_names_for_the_same_rows_are_refused(options, export, change, cause, tmp_path):
     first(people(20), tmp_path, **options)
     with pytest.raises(InputError, match=cause):
         extend([row | {"mail": f"{row['who']}@example.com"} for row in export], tmp_path, **change)
@@ -69,10 +71,11 @@ def test_other_names_or_ids_for_the_same_rows_are_refused(options, export, chang
 
 def test_a_column_may_be_renamed(tmp_path):
     first(people(20), tmp_path, **BY_NAME)
-    assert extend([row | {"by": row["who"]} for row in people(30)], tmp_path, annotator_column="by")["new_pairs"] == 10
+    renamed = [{"by" if name == "who" else name: value for name, value in row.items()} for row in people(30)]
+    assert extend(renamed, tmp_path, annotator_column="by")["new_pairs"] == 10
 
 
-def test_one_row_under_a_new_id_is_left_out_until_the_old_id_is_back(tmp_path):
+def test_one_row_under_a_new_id_keeps_its_vote_until_the_old_id_is_back(tmp_path):
     rows = people(20)
     first(rows, tmp_path, **BY_ID)
     assert extend([rows[0] | {"id": "new"}, *rows[1:]], tmp_path)["new_pairs"] == 0

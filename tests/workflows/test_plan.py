@@ -56,7 +56,7 @@ def tastes(count, people, *, kindness=0.8, by_prompt=False):
         prompt = rng.randrange(40)
         good, bad = rng.sample([f"p{prompt}a", f"p{prompt}b"], 2) if by_prompt else ("kind", "curt")
         winner = "ab"[good > bad] if by_prompt else "ab"[rng.random() > kindness]
-        a, b = (f"{word} secret {rng.randrange(10**3, 10**4)}" for word in (good, bad))
+        a, b = (f"{word} secret {rng.randrange(10**7, 10**8)}" for word in (good, bad))
         row = {"prompt": f"question {prompt}", "response_a": a, "response_b": b, "who": rng.randrange(people)}
         rows.append(row | {"winner": "tie" if rng.random() < 0.1 else winner})
     return rows

@@ -14,18 +14,18 @@ from tests.helpers import chat, real_data, released, run_command
     ("files", "flags"),
     [
         ("hh_*", "--workers 1"),
-        ("tldr_*", "--workers 2 --annotator-column worker --max-per-annotator 5"),
+        ("tldr_*", "--workers 2 --max-per-annotator 5 --epsilon 8"),
         ("hh_*", "--method dp-sgd --workers 2"),
-        ("ukpconvarg1_*", "--method dp-sgd --annotator-column worker --lora"),
+        ("ukpconvarg1_*", "--method dp-sgd --lora"),
         ("hh_*", "--method duchi"),
-        ("tldr_*", "--method piecewise"),
+        ("tldr_*", "--method piecewise --protect row"),
     ],
 )
 def test_the_command_runs_and_plain_transformers_loads_the_result(files, flags, tmp_path):
     model, out = "EleutherAI/pythia-70m", tmp_path / "run"
     size = "--epsilon 1 --max-steps 2 --batch-size 5 --max-length 256 --json"
     done = run_command(
-        "align", *real_data(f"preferences/{files}"), "--model", model, "--out", out, *f"{flags} {size}".split()
+        "align", *real_data(f"preferences/{files}"), "--model", model, "--out", out, *f"{size} {flags}".split()
     )
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["steps"] == 2
@@ -39,7 +39,7 @@ def test_the_command_runs_and_plain_transformers_loads_the_result(files, flags, 
 @pytest.mark.parametrize(
     ("engine", "files", "flags"),
     [
-        pytest.param("transformers", "ukpconvarg1_*", "--annotator-column worker", marks=pytest.mark.slow),
+        pytest.param("transformers", "ukpconvarg1_*", "", marks=pytest.mark.slow),
         pytest.param("vllm", "hh_helpful_base_*", "--max-actors 2", marks=pytest.mark.vllm),
     ],
 )

@@ -59,7 +59,9 @@ def test_a_key_is_never_replayed_for_anything_else(change, data, tmp_path):
     if change == "vote":
         write_jsonl(data, [*numbered(200)[:-1], swapped(numbered(200)[-1])])
     epsilon = 1.01 if change == "epsilon" else 1
-    privray.release(data, epsilon=epsilon, out=tmp_path / "out")
+    with pytest.raises(privray.InputError, match="never finished"):
+        privray.release(data, epsilon=epsilon, out=tmp_path / "out")
+    privray.release(data, epsilon=epsilon, fresh_coins=True, out=tmp_path / "out")
     assert spent() == pytest.approx(1 + epsilon)
     assert sum(old != new for old, new in zip(unpublished, released(tmp_path / "out"), strict=True)) > 30
 
@@ -81,21 +83,11 @@ def test_a_full_disk_leaves_no_release(tmp_path):
     assert spent() == 1
 
 
-def test_a_second_release_says_the_first_is_free_and_pays_in_full(data, tmp_path, capsys):
-    first = privray.release(data, epsilon=1, out=tmp_path / "a")
-    capsys.readouterr()
-    flipped = write_jsonl(tmp_path / "b.jsonl", map(swapped, reversed(numbered(200))))
-    second = privray.release(flipped, epsilon=0.5, out=tmp_path / "b")
-    said = capsys.readouterr().err
-    assert first["account"] == second["account"]
-    assert said.index("Training on that release is free") < said.index("now stands at ε = 1.5")
-
-
 def test_a_refused_or_misdirected_release_spends_nothing(data, tmp_path):
     privray.budget.create("team", unit="vote", epsilon=1.5)
     privray.release(data, epsilon=1, account="team", out=tmp_path / "a")
     with pytest.raises(privray.BudgetError):
-        privray.release(data, epsilon=1, account="team", out=tmp_path / "b")
+        privray.release(data, epsilon=1, account="team", fresh_coins=True, out=tmp_path / "b")
     for source, options, cause in [
         (data, {"out": tmp_path / "a"}, "already holds"),
         (data, {"out": data / "below"}, "cannot be created"),
@@ -118,7 +110,7 @@ def test_paths_ids_and_keys_stay_in_the_owners_folder(tmp_path, home):
     assert not any(secret in published for secret in (b"private-name", b"row-1", key, key.hex().encode()))
     assert not any(key.hex().encode() in path.read_bytes() for path in home.rglob("*.*"))
     assert (home / "owner").stat().st_mode & 0o777 == 0o700
-    again = privray.submit(tmp_path / "out/config.yaml", set=[f"out={tmp_path}/again", "epsilon=2"])
+    again = privray.submit(tmp_path / "out/config.yaml", set=[f"out={tmp_path}/again", "epsilon=2", "fresh_coins=true"])
     assert (again["pairs"], spent()) == (20, 3)
 
 
@@ -128,7 +120,7 @@ def test_conversations_are_released_as_messages_that_trl_recognises(tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"chosen": chat("q ", " x"), "rejected": chat("q ", "y")}])
     privray.release(data, epsilon=50, out=tmp_path / "out")
     [row] = released(tmp_path / "out")
-    assert row == {"prompt": chat("q "), "chosen": chat("", " x")[1:], "rejected": chat("", "y")[1:]}
+    assert row == {"prompt": chat("q "), "chosen": chat("", "x")[1:], "rejected": chat("", "y")[1:]}
     assert is_conversational(row)
 
 

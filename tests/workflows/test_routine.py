@@ -5,25 +5,26 @@ import os
 import random
 import shutil
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import privray
 from privray.artifacts import vote_index
 from privray.ledger.store import Ledger
 from privray.privacy.receipt import Receipt
-from tests.helpers import Crash, people, released, swapped
+from tests.attackers import plain
+from tests.helpers import Crash, people, released, sentences, spent, swapped
 
 # A second flip then changes a vote every other time, so it cannot go unseen for long.
 NOISY = 1e-3
 EACH, CAP = 3, 2
-KEYS = [{"id_column": "id"}, {"annotator_column": "who", "max_per_annotator": CAP}]
+KEYS = [{"annotator_column": "none"}, {"id_column": "none", "max_per_annotator": CAP}, {"max_per_annotator": CAP}]
 MISTAKES = {
     "none": lambda rows, _: rows,
     "rows twice": lambda rows, _: rows + rows[::2],
@@ -48,13 +49,13 @@ class Routine(RuleBasedStateMachine):
     )
     exports = st.tuples(st.integers(0, 3), st.integers(0, 2**16), st.sampled_from(["none", *MISTAKES]))
 
-    @initialize(keys=st.sampled_from([*KEYS, KEYS[0] | KEYS[1]]))
+    @initialize(keys=st.sampled_from(KEYS))
     def begin(self, keys):
         self.folder, self.numbers, self.made, self.backup = Path(tempfile.mkdtemp()), itertools.count(), [], None
         self.patch, self.home = pytest.MonkeyPatch(), self.folder / "home"
         self.patch.setenv("PRIVRAY_HOME", str(self.home))
         self.patch.setattr(os, "fsync", lambda _: None)
-        self.keys, self.has_names = keys, "annotator_column" in keys
+        self.keys, self.has_names = keys, "max_per_annotator" in keys
         privray.budget.create("team", unit="annotator-votes" if self.has_names else "vote", epsilon=3 * NOISY)
         self.values, self.forgotten, self.out, self.paid = {}, set(), None, 0
         self.attempt(privray.release, None, self.export(0, 0, "none"), epsilon=NOISY, account="team", **keys)
@@ -95,16 +96,17 @@ class Routine(RuleBasedStateMachine):
         size=st.integers(0, 3),
         mistake=st.sampled_from(["none", "other line ends"]),
         is_named=st.booleans(),
+        is_fresh=st.booleans(),
         crash=crashes,
     )
-    def release(self, size, mistake, is_named, crash):
+    def release(self, size, mistake, is_named, is_fresh, crash):
         export, account = self.export(size, 0, mistake), "team" if is_named else None
-        self.attempt(privray.release, crash, export, epsilon=NOISY, account=account, **self.keys)
+        options = {"epsilon": NOISY, "account": account, "fresh_coins": is_fresh}
+        self.attempt(privray.release, crash, export, **options, **self.keys)
 
     @rule(export=exports, place=places, crash=crashes)
     def extend(self, export, place, crash):
-        if "id_column" in self.keys or export[2] != "rows twice":
-            self.attempt(privray.release, crash, self.export(*export), extend=self.made[place % len(self.made)])
+        self.attempt(privray.release, crash, self.export(*export), extend=self.made[place % len(self.made)])
 
     @rule(place=places)
     def derive(self, place):
@@ -144,7 +146,113 @@ class Routine(RuleBasedStateMachine):
         assert max(costs.values()) <= privray.budget.show("team")["spent_epsilon"] + 1e-12 <= 3 * NOISY + 2e-12
 
 
-TestRoutine = Routine.TestCase
-TestRoutine.settings = settings(
+VOTES = sentences(300)
+NUMBER_OF = {plain(row[side]): n for n, row in enumerate(VOTES) for side in ("chosen", "rejected")}
+EDITS = {
+    "capitals and quotation marks": lambda rows, _: [
+        row | {side: f"“{row[side].upper()}”" for side in ("prompt", "chosen", "rejected")} for row in rows
+    ],
+    "end tags": lambda rows, _: [row | {"chosen": row["chosen"] + "</s>\n"} for row in rows],
+    "a system prompt": lambda rows, _: [row | {"prompt": f"Be brief. {row['prompt']}"} for row in rows],
+    "a few rows twice": lambda rows, _: rows + rows[:4],
+    "a column less": lambda rows, seed: [row | {("id", "who")[seed % 2]: None} for row in rows],
+}
+
+
+class PlainUser(RuleBasedStateMachine):
+    """Gives a file, an ε and an --out, and no other flag. A command that stops to ask gets no answer.
+
+    So every receipt says that a vote, or a person where the file names people, has cost one ε in all.
+    """
+
+    exports = st.tuples(
+        st.sampled_from([slice(280), slice(260), slice(0, 300, 2), slice(1, 300, 2), slice(250, 300), slice(9)]),
+        st.sampled_from(["none", *MISTAKES, *EDITS]),
+        st.integers(0, 3),
+    )
+
+    @initialize(columns=st.sampled_from([(), ("id",), ("who",), ("id", "who")]), export=exports)
+    def begin(self, columns, export):
+        self.folder, self.numbers, self.made = Path(tempfile.mkdtemp()), itertools.count(), []
+        self.patch, self.columns = pytest.MonkeyPatch(), {"prompt", "chosen", "rejected", *columns}
+        self.patch.setenv("PRIVRAY_HOME", str(self.folder / "home"))
+        self.patch.setattr(os, "fsync", lambda _: None)
+        self.paid, self.values, self.named, self.forgotten = {}, defaultdict(set), set(), set()
+        self.release(export, NOISY, None, repeat=False)
+
+    teardown = Routine.teardown
+
+    def export(self, part, mistake, seed):
+        rng, rows = random.Random(seed), [row | {"id": f"r{n}", "who": f"{n // 2:04d}"} for n, row in enumerate(VOTES)]
+        # Only released rows can show that their people have been renamed.
+        is_renamed = mistake == "another column"
+        if is_renamed and not self.made:
+            mistake = "none"
+        rows = rows if is_renamed else rows[part]
+        rows = [swapped(row) if rng.random() < 0.5 else row for row in rng.sample(rows, len(rows))]
+        rows = (MISTAKES | EDITS)[mistake](rows, seed)
+        return [{name: row[name] for name in self.columns if row[name] is not None} for row in rows]
+
+    def attempt(self, command, data, out=None, **options):
+        out = out or self.folder / f"out-{next(self.numbers)}"
+        with suppress(privray.InputError):
+            result = command(data, out=out, **options)
+            numbers = [(NUMBER_OF[plain(row["chosen"])], row) for row in released(out)]
+            assert len(dict(numbers)) == len(numbers) and privray.verify(out)["ok"]
+            self.paid[result["charge_id"]] = result["charged"]["epsilon"]
+            for number, row in numbers:
+                # A derived release has coins of its own, which touch no true vote.
+                seen = {plain(row["chosen"])} if result["epsilon"] == result["charged"]["epsilon"] else set()
+                self.values[number, result["charge_id"]] |= seen
+                if result["unit"] == "annotator-votes":
+                    assert number // 2 not in self.forgotten
+                    self.named.add(number)
+            self.made.append(out)
+            return result
+
+    @rule(
+        export=exports,
+        epsilon=st.sampled_from([NOISY, NOISY, NOISY / 2, 2 * NOISY]),
+        crash=Routine.crashes,
+        repeat=st.booleans(),
+    )
+    def release(self, export, epsilon, crash, repeat):
+        rows, out = self.export(*export), self.folder / f"out-{next(self.numbers)}"
+        with pytest.MonkeyPatch.context() as patch, suppress(Crash):
+            if crash:
+                real = getattr(*crash)
+                patch.setattr(*crash, lambda *given, **more: (real(*given, **more), Routine.crash(self)))
+            result = self.attempt(privray.release, rows, out, epsilon=epsilon)
+            assert not (result and "who" in rows[0]) or result["unit"] == "annotator-votes"
+            return
+        if repeat:
+            self.attempt(privray.release, rows, out, epsilon=epsilon)
+
+    @precondition(lambda self: self.made)
+    @rule(place=Routine.places)
+    def derive(self, place):
+        self.attempt(privray.release, self.made[place % len(self.made)], epsilon=NOISY / 4)
+
+    @precondition(lambda self: self.made)
+    @rule(place=Routine.places, person=Routine.places)
+    def forget(self, place, person):
+        if self.attempt(privray.forget, self.made[place % len(self.made)], annotator=str(person)):
+            self.forgotten.add(person)
+
+    @precondition(lambda self: self.made)
+    @rule(place=Routine.places)
+    def delete(self, place):
+        shutil.rmtree(self.made[place % len(self.made)], ignore_errors=True)
+
+    @invariant()
+    def no_vote_and_no_person_has_cost_more_than_one_receipt_says(self):
+        assert all(len(values) <= 1 for values in self.values.values())
+        assert max(Counter(number for number, _ in self.values).values(), default=1) == 1
+        assert max(Counter(number // 2 for number in self.named).values(), default=1) == 1
+        assert sum(self.paid.values()) <= (spent() if self.paid else 0) + 1e-12
+
+
+TestRoutine, TestPlainUser = Routine.TestCase, PlainUser.TestCase
+TestRoutine.settings = TestPlainUser.settings = settings(
     settings.get_profile("quick"), max_examples=int(os.environ.get("ROUTINES", 15)), stateful_step_count=14
 )

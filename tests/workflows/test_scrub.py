@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import privray
 from privray import InputError
-from privray.data.duplicates import sign, similarity
-from privray.data.pii import Detector
+from privray.data.scrub.duplicates import sign, similarity
+from privray.data.scrub.pii import Detector
 from tests.helpers import chat, numbered, outcomes, read_jsonl, swapped
 
 LONG = "The printer on the third floor jams when more than twenty pages are sent to it at once, and needs a restart."
@@ -24,7 +24,7 @@ def detector():
 
 @pytest.fixture
 def scrub(detector, monkeypatch):
-    monkeypatch.setattr("privray.data.scrubbing.Detector", lambda _: detector)
+    monkeypatch.setattr("privray.data.scrub.scrubbing.Detector", lambda _: detector)
     return privray.scrub
 
 
@@ -91,7 +91,8 @@ def test_the_output_is_private_data_on_the_same_account(name, scrub, tmp_path):
     turns = (("user", "Hi"), ("assistant", "Mail <EMAIL>"), ("user", "Ok"))
     assert sorted(outcomes(out)) == [((("user", "Hi"),), "Call <PHONE>", "A"), (turns, "tie", {"x", "y"})]
     accounts = {
-        privray.release(data, epsilon=1, out=tmp_path / f"{n}")["account"] for n, data in enumerate((rows, out))
+        privray.release(data, epsilon=1, fresh_coins=True, out=tmp_path / f"{n}")["account"]
+        for n, data in enumerate((rows, out))
     }
     assert len(accounts) == 1 and privray.inspect(out)["unused_columns"] == []
     with pytest.raises(InputError, match="should be a new"):
@@ -106,7 +107,7 @@ def test_scrubbing_cannot_have_a_vote_randomized_twice(scrub, tmp_path):
     privray.release(rows[:1], epsilon=1, out=tmp_path / "raw")
     with pytest.raises(InputError, match="began with unscrubbed data and this export is scrubbed"):
         privray.release(tmp_path / "2.jsonl", extend=tmp_path / "raw", out=tmp_path / "refused")
-    privray.release(tmp_path / "1.jsonl", epsilon=1, out=tmp_path / "clean")
+    privray.release(tmp_path / "1.jsonl", epsilon=1, fresh_coins=True, out=tmp_path / "clean")
     later = privray.release(tmp_path / "2.jsonl", extend=tmp_path / "clean", out=tmp_path / "later")
     assert later["parameters"]["new_pairs"] == 1
     with pytest.raises(InputError, match="began with scrubbed data and this export is not"):
@@ -126,3 +127,15 @@ def test_ties_that_scrubbing_dropped_are_owned_up_to(ending, scrub, tmp_path):
     clean = scrub(rows, ties="drop", out=tmp_path / f"clean.{ending}")["out"]
     for name, options in (("new", {"epsilon": 1}), ("extended", {"extend": tmp_path / "first"})):
         assert "Which rows were ties" in str(privray.release(clean, out=tmp_path / name, **options)["not_protected"])
+
+
+def test_people_and_ids_stay_with_no_flag(scrub, tmp_path):
+    rows = [
+        row | {"worker": f"w{person}", "id": f"{n}-{person}"}
+        for n, row in enumerate(numbered(10))
+        for person in "abcde"
+    ]
+    assert scrub(rows, out=tmp_path / "clean.jsonl")["pairs"] == 50
+    found = privray.inspect(tmp_path / "clean.jsonl")
+    assert (found["annotators"], found["id_column"]) == (5, "id")
+    assert {row["id"] for row in read_jsonl(tmp_path / "clean.jsonl")} == {row["id"] for row in rows}

@@ -13,7 +13,7 @@ from privray.runtime.capacity import Capacity
 from privray.training.memory import ModelSize
 from privray.training.workers import Workers
 from tests import tiny
-from tests.helpers import HELD_OUT, ROOT, read_jsonl, swapped, write_jsonl
+from tests.helpers import HELD_OUT, ROOT, people, read_jsonl, swapped, write_jsonl
 
 CHAIN = ROOT / "jobs/privdpo-laptop.yaml"
 QWEN_32B = {
@@ -49,7 +49,7 @@ def test_a_finished_step_is_not_run_or_charged_again(tiny_model, tmp_path, witho
     with pytest.raises(InputError, match=r"began with --epsilon 1"):
         privray.submit(CHAIN, set=[*settings, "epsilon=0.5"])
     with pytest.raises(BudgetError, match="step release"):
-        privray.submit(CHAIN, set=[*settings, f"out={tmp_path}/other"])
+        privray.submit(CHAIN, set=[*settings, f"out={tmp_path}/other", "fresh-coins=true"])
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_finished_step_is_not_run_or_charged_again(tiny_model, tmp_path, witho
         (lambda spec: spec["variables"].pop("model"), [], "not under `variables`"),
         (lambda spec: spec["variables"].update(model=None), [], "needs --set model="),
         (lambda spec: spec.update(steps=[]), [], "`steps` should be a list"),
-        (lambda spec: spec.update(format_version=3), [], "upgrade PrivRay"),
+        (lambda spec: spec.update(format_version=99), [], "upgrade PrivRay"),
         (lambda spec: None, ["epsilom=2"], "no such variable or option"),
         (lambda spec: None, ["train.epochs=2"], "no such step"),
         (lambda spec: None, ["epochs=-1"], "step align: --epochs"),
@@ -120,3 +120,21 @@ def test_a_model_that_does_not_fit_is_refused_with_what_would(tmp_path, monkeypa
     assert room("align", model=tmp_path / "32b", workers=8, lora=True)["workers"] == 8
     with pytest.raises(InputError, match="--tensor-parallel 2"):
         room("synth", generator=tmp_path / "32b", prompts="p")
+
+
+@pytest.mark.parametrize("spec", ["privdpo-laptop", "reward-model", "synth-then-train", "baselines"])
+def test_an_answer_to_a_question_goes_to_the_steps_that_read_private_data(spec):
+    path = ROOT / f"jobs/{spec}.yaml"
+    unset = [f"{name}={name}" for name, value in load_spec(path)["variables"].items() if value is None]
+    steps = read_job(path, [*unset, "data=votes", "protect=row"]).steps
+    paying = [step for step in steps if step.command in ("release", "align", "fit-reward", "synth")]
+    assert [step.options.protect for step in paying] == [
+        "row" if step.values["data"] == "votes" else None for step in paying
+    ]
+
+
+def test_the_shipped_specs_protect_each_person(tiny_model, tmp_path, without_ray):
+    data = write_jsonl(tmp_path / "votes.jsonl", people(300, 2))
+    settings = [f"data={data}", f"model={tiny_model}", f"out={tmp_path}/job", "max-steps=1"]
+    released, trained = privray.submit(CHAIN, set=settings)["steps"][:2]
+    assert (released["unit"], released["pairs"], trained["unit"]) == ("annotator-votes", 150, "annotator-votes")

@@ -51,13 +51,13 @@ def said(row, side):
 
 def test_the_pairs_carry_the_private_preference_and_its_opposite(make, tmp_path):
     make()
-    make("opposite", write_jsonl(tmp_path / "swapped.jsonl", map(swapped, read_jsonl(SAMPLE))))
+    make("opposite", write_jsonl(tmp_path / "swapped.jsonl", map(swapped, read_jsonl(SAMPLE))), fresh_coins=True)
     for out, (good, bad) in (("set", (LIKED, DISLIKED)), ("opposite", (DISLIKED, LIKED))):
         agreeing = [said(row, "chosen") in good and said(row, "rejected") in bad for row in released(tmp_path / out)]
         assert len(agreeing) > 30 and np.mean(agreeing) > 0.85
 
 
-@pytest.mark.parametrize("options", [{}, {"recipe": "paper", "annotator_column": "who"}], ids=str)
+@pytest.mark.parametrize("options", [{"protect": "row"}, {"recipe": "paper"}], ids=str)
 def test_one_charge_covers_it_and_no_private_string_gets_out(options, make, server, home, tmp_path, capsys):
     rows = [{k: f"zebrafish {v}" for k, v in row.items()} for row in read_jsonl(SAMPLE)]
     rows = [row | {"who": f"zebrafish {n % 90}"} for n, row in enumerate(rows)]
@@ -67,7 +67,7 @@ def test_one_charge_covers_it_and_no_private_string_gets_out(options, make, serv
     assert not files_holding(tmp_path / "set", "zebrafish")
     assert [path.name for path in files_holding(home, "zebrafish")] == ["source.json"]
     [charge], receipt = charges(), json.loads((tmp_path / "set/receipt.json").read_text())
-    unit, count = ("annotator-records", 91) if options else ("record", 401)
+    unit, count = ("annotator-records", 91) if "recipe" in options else ("record", 401)
     assert (charge["unit"], charge["epsilon"], charge["delta"]) == (unit, 4, 1e-5)
     assert (receipt["unit"], receipt["epsilon"], receipt["parameters"]["records"]) == (unit, 4, count)
     events = [tuple(event.values()) for event in receipt["parameters"]["sums"].values()]
@@ -80,7 +80,7 @@ def test_one_charge_covers_it_and_no_private_string_gets_out(options, make, serv
 
 def test_the_noise_is_fresh_whatever_the_seed(make, public, tiny_encoder, tmp_path):
     for out in "ab":
-        privray.synth(HELD_OUT, epsilon=1, encoder=tiny_encoder, seed=1, out=tmp_path / out, **public)
+        privray.synth(HELD_OUT, epsilon=1, encoder=tiny_encoder, seed=1, fresh_coins=True, out=tmp_path / out, **public)
     first, second = (json.loads((tmp_path / out / "rewards.json").read_text())["vectors"] for out in "ab")
     assert not np.allclose(first, second) and len(charges()) == 2
 
@@ -95,7 +95,7 @@ def test_an_annotators_many_votes_weigh_as_one(make, tmp_path, monkeypatch):
     monkeypatch.setattr(recipes, "fit", watch)
     rows = [row | {"who": n % 20 if n < 60 else "busy"} for n, row in enumerate(read_jsonl(SAMPLE))]
     for name, kept in (("all", rows), ("less", rows[:60])):
-        make(name, write_jsonl(tmp_path / f"{name}.jsonl", kept), annotator_column="who")
+        make(name, write_jsonl(tmp_path / f"{name}.jsonl", kept), annotator_column="who", fresh_coins=True)
     assert np.linalg.norm(totals[0] - totals[1]) == pytest.approx(1, abs=1e-3)
 
 
@@ -201,11 +201,6 @@ def test_a_full_account_refuses_before_the_generator_is_asked(make, server):
     assert not server.requests
 
 
-def test_private_prompts_among_the_public_ones_get_a_warning(make, tmp_path, capsys):
-    make(prompts=write_jsonl(tmp_path / "a.jsonl", [{"prompt": "public"}, read_jsonl(SAMPLE)[5]]))
-    assert "WARNING: 1 of the --prompts are in the private data too" in capsys.readouterr().err
-
-
 def test_a_stopped_job_goes_on_where_it_was_without_the_private_data(make, public, server, tmp_path):
     data = shutil.copy(SAMPLE, tmp_path / "private.jsonl")
     server.before = lambda _: 404 * (len(server.asked) > 20)
@@ -270,3 +265,25 @@ def test_a_generator_that_gives_nothing_leaves_the_rewards_to_use_again(make, pu
         make()
     server.reply = help_desk
     assert privray.synth(tmp_path / "set", out=tmp_path / "again", **public)["pairs"] and len(charges()) == 1
+
+
+def test_private_prompts_are_refused_before_paying_and_by_later_runs_on_the_rewards(make, tmp_path):
+    copied = write_prompts(tmp_path / "copied.txt", 20)
+    copied.write_text(copied.read_text() + max((row["prompt"] for row in read_jsonl(SAMPLE)), key=len).upper() + "\n")
+    with pytest.raises(privray.InputError, match="--prompts are in the private data"):
+        make(prompts=copied)
+    assert not charges() and not (tmp_path / "set").exists()
+
+    make()
+    with pytest.raises(privray.InputError, match="--prompts are in the private data"):
+        make("later", tmp_path / "set", prompts=copied)
+    assert make("allowed", prompts=copied, allow_shared_prompts=True)["pairs"] and len(charges()) == 1
+
+
+def test_the_same_data_gets_the_same_rewards_for_free_and_other_options_are_asked_about(make, tmp_path):
+    make()
+    make("again", key=b"other")
+    assert (tmp_path / "again/rewards.json").read_bytes() == (tmp_path / "set/rewards.json").read_bytes()
+    with pytest.raises(privray.InputError, match="--fresh-coins"):
+        make("other", clusters=2)
+    assert len(charges()) == 1

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import privray
 from privray.training import loop, steps
 from tests import oracles, tiny
-from tests.helpers import HELD_OUT, SAMPLE, align_with, files_holding, numbered, read_jsonl, write_jsonl
+from tests.helpers import HELD_OUT, SAMPLE, align_with, files_holding, numbered, read_jsonl, unrecorded, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 
@@ -89,7 +89,8 @@ def test_nothing_without_noise_is_published_and_no_text_is_left_behind(method, t
     assert published == {"step", "stage", "learning_rate"} | timings
     assert "loss" in read_jsonl(home / "owner/charges" / result["charge_id"] / "metrics.jsonl")[-1]
     assert not files_holding(out, "zebrafish", "secret-name") and not (out / "pairs").exists()
-    assert {path.name for path in (home / "owner").rglob("*.*")} == {"metrics.jsonl", "source.json"}
+    assert {path.name for path in (home / "owner").rglob("*.*")} <= {"metrics.jsonl", "source.json", "questions.npy"}
+    assert not files_holding(home, "zebrafish")
     assert "zebrafish" not in "".join(capfd.readouterr())
 
 
@@ -99,7 +100,8 @@ def test_under_dp_sgd_only_the_weights_depend_on_the_records(tiny_model, tmp_pat
     options = {"model": tiny_model, "method": "dp-sgd", "epsilon": 1, "max_steps": 3, "account": "team"}
     privray.budget.create("team", unit="record", epsilon=2)
     for name, data in (("a", rows), ("b", neighbour)):
-        align_with(b"k", write_jsonl(tmp_path / "data.jsonl", data), tmp_path / "run", **options)
+        with unrecorded():
+            align_with(b"k", write_jsonl(tmp_path / "data.jsonl", data), tmp_path / "run", **options)
         (tmp_path / "run").rename(tmp_path / name)
 
     def texts(run):

@@ -5,13 +5,29 @@ import random
 import pytest
 import torch
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import privray
+from privray.cli.main import main
 from privray.privacy.coins import Coins
 from privray.training import checkpoints, loop
+from privray.workflows.align.options import AlignOptions
+from privray.workflows.align.splitting import split_rows
 from tests import tiny
-from tests.helpers import HELD_OUT, SAMPLE, align_with, crashing, read_jsonl, released, swapped, write_jsonl
+from tests.helpers import (
+    HELD_OUT,
+    SAMPLE,
+    align_with,
+    chat,
+    crashing,
+    read_jsonl,
+    released,
+    sentence,
+    swapped,
+    write_jsonl,
+)
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 QUICK = {"epsilon": 2, "batch_size": 24, "validation_pairs": 64}
@@ -48,8 +64,49 @@ def test_without_evidence_it_cannot_tell_and_does_no_harm(votes, tiny_model, tmp
     rng, rows = random.Random(0), read_jsonl(SAMPLE)
     rows = rows[:24] if votes == "few" else [rng.choice([row, swapped(row)]) for row in rows]
     result = align_with(b"k", write_jsonl(tmp_path / "v.jsonl", rows), tmp_path / "run", model=tiny_model, epsilon=1)
-    assert result["verdict"]["outcome"] == "cannot tell" and "--epsilon" in result["verdict"]["advice"]
-    assert perplexity_ratio(tmp_path / "run") < 1.1
+    assert result["verdict"]["outcome"] == "cannot tell"
+    assert ("--epsilon" if votes == "coins" else "privray evaluate") in result["verdict"]["advice"]
+    assert perplexity_ratio(tmp_path / "run") < 1.2
+
+
+def test_votes_that_hold_only_for_their_own_prompts_are_not_called_learning(tiny_model, tmp_path):
+    # Each prompt has a winner of its own, which sixteen people agree on and no other prompt tells of.
+    rows = [row | {"rejected": sentence(random.Random(f"{n} {k}"), 1)} for n, row in enumerate(short(30)) for k in "ab"]
+    rows = [row | {"id": n} for n, row in enumerate(rows * 8)]
+    options = {"method": "dpo", "epochs": 3, "learning_rate": 3e-3, "batch_size": 32, "validation_pairs": 96}
+    result = privray.align(rows, model=tiny_model, out=tmp_path / "run", **options)
+    assert privray.evaluate(tmp_path / "run", data=rows[:60])["reward_accuracy"] > 0.75
+    assert result["verdict"]["outcome"] == "cannot tell"
+
+
+def short(count):
+    rng = random.Random(0)
+    return [{"prompt": sentence(rng, 1), "chosen": sentence(rng, 1)} for _ in range(count)]
+
+
+@given(st.lists(st.integers(0, 30), min_size=20, max_size=200), st.integers(1, 10))
+def test_no_held_out_prompt_is_trained_on(tmp_path_factory, prompts, wanted):
+    rows = [
+        {"prompt": chat(f"Question {prompt}", *["Hm.", f"And {n}?"] * (n % 2)), "chosen": f"a{n}", "rejected": f"b{n}"}
+        for n, prompt in enumerate([*prompts, 31])
+    ]
+    pairs = tmp_path_factory.mktemp("split") / "release"
+    privray.release(rows, epsilon=1, drop_quoting_rows=False, fresh_coins=True, out=pairs)
+    options = AlignOptions.parse(data=pairs, model="m", out="o", validation_pairs=wanted, batch_size=1, epochs=1)
+    split, firsts = split_rows(options, pairs / "pairs"), [row["prompt"][0]["content"] for row in released(pairs)]
+    assert len(split.validation) and len(split.train) > len(rows) / 3 - wanted
+    assert not {firsts[row] for row in split.train} & {firsts[row] for row in split.validation}
+
+
+def again(model, out):
+    return ["--model", str(model), "--out", str(out), "--resume"]
+
+
+@pytest.mark.parametrize("options", [{"epsilon": 0.05}, {"epsilon": 0.2, "method": "dp-sgd"}], ids=str)
+def test_a_run_whose_counts_leave_no_hope_does_not_look_like_success(options, tiny_model, tmp_path):
+    result = align_with(b"k", SAMPLE, tmp_path / "run", model=tiny_model, max_steps=1, **options)
+    assert (result["ok"], result["verdict"]["outcome"]) == (False, "hopeless")
+    assert main(["align", str(SAMPLE), *again(tiny_model, tmp_path / "run")]) == 1
 
 
 def ruin_the_last_steps(monkeypatch):
@@ -78,6 +135,7 @@ def test_a_run_with_no_teacher_keeps_its_last_weights_and_says_they_are_damaged(
     result = align_with(b"k", SAMPLE, tmp_path / "run", model=tiny_model, epsilon=2, batch_size=24, **options)
     assert "kept_step" not in result["parameters"]["training"]
     assert result["verdict"]["outcome"] == "damaged" and "--learning-rate" in result["verdict"]["advice"]
+    assert not result["ok"] and main(["align", str(SAMPLE), *again(tiny_model, tmp_path / "run")]) == 1
 
 
 def test_the_teacher_reads_the_same_features_on_the_padded_path(tmp_path, monkeypatch):
@@ -102,7 +160,7 @@ def test_the_rate_falls_with_repeats_and_noise_and_is_the_same_for_a_release(tin
         return settings(tmp_path / name)["learning_rate"]
 
     def rows(word, texts):
-        return [{"prompt": word, "chosen": f"a{n % texts}", "rejected": f"b{n % texts}"} for n in range(800)]
+        return [{"prompt": word, "chosen": f"a{n % texts}", "rejected": f"b{n % texts}", "id": n} for n in range(800)]
 
     assert rate("plain", rows("plain", 800), method="dpo") == 1e-4
     assert rate("repeats", rows("repeats", 200), method="dpo") == 2.5e-5

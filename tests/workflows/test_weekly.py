@@ -79,17 +79,13 @@ def test_new_rows_are_flipped_at_the_rate_and_old_ones_keep_their_vote_in_any_sp
 @pytest.mark.parametrize(
     ("first", "export", "options", "cause"),
     [
-        ({"id_column": "id"}, lambda rows: [r | {"id": 5 - r["id"]} for r in rows], {}, "another text or annotator"),
-        ({"id_column": "id"}, lambda rows: [*rows, rows[0] | {"prompt": "edited"}], {}, "repeated ids"),
         (
-            {"id_column": "id", "annotator_column": "who"},
-            lambda rows: [r | {"id": 9 + r["id"]} for r in rows],
+            {"id_column": "id"},
+            lambda rows: [rows[0] | {"chosen": "edited"}, *rows[1:]],
             {},
-            "new ids",
+            "another text or annotator",
         ),
-        ({}, lambda rows: [*rows, swapped(rows[0])], {}, "ambiguous"),
-        ({}, list, {"id_column": "id"}, "do not each have a distinct id"),
-        ({}, list, {"annotator_column": "who"}, "without --annotator-column"),
+        ({"protect": "row"}, list, {"annotator_column": "who"}, "without --annotator-column"),
         ({}, list, {"epsilon": 2}, "cannot change"),
         ({}, list, {"already_randomized": True}, "cannot change"),
     ],
@@ -101,11 +97,22 @@ def test_rows_that_cannot_be_matched_for_sure_are_refused(first, export, options
     assert len(privray.budget.list()["accounts"][0]["charges"]) == 1 and not (tmp_path / "b").exists()
 
 
-def test_an_export_with_no_known_row_is_warned_of(tmp_path, capsys):
-    privray.release(numbered(3), epsilon=1, out=tmp_path / "a")
-    for name, rows in (("grown", numbered(5)), ("edited", [r | {"prompt": f"Q: {r['prompt']}"} for r in numbered(5)])):
-        privray.release(rows, extend=tmp_path / "a", out=tmp_path / name)
-        assert ("randomized twice" in capsys.readouterr().err) == (name == "edited")
+@pytest.mark.parametrize(
+    ("first", "export", "options"),
+    [
+        ({}, lambda rows: [*rows, rows[0] | {"prompt": "edited"}], {}),
+        ({}, lambda rows: [row | {"id": 29 - row["id"]} for row in rows], {}),
+        ({}, lambda rows: [row | {"id": 99 + row["id"]} for row in rows], {}),
+        ({"id_column": "none"}, lambda rows: [*rows, swapped(rows[0])], {}),
+        ({"id_column": "none"}, list, {"id_column": "id"}),
+    ],
+    ids=["an edited copy", "shuffled ids", "new ids", "a repeat", "ids at last"],
+)
+def test_rows_that_can_be_matched_get_no_new_coins(first, export, options, tmp_path):
+    privray.release(people(30), epsilon=NOISY, protect="row", out=tmp_path / "a", **first)
+    found = privray.release(export(people(30)), extend=tmp_path / "a", out=tmp_path / "b", **options)
+    assert found["parameters"]["new_pairs"] == 0 and len(released(tmp_path / "b")) == 30
+    assert set(winners(tmp_path / "b").values()) == set(winners(tmp_path / "a").values())
 
 
 def test_only_the_root_of_a_chain_is_extended(tmp_path):
@@ -115,13 +122,14 @@ def test_only_the_root_of_a_chain_is_extended(tmp_path):
         privray.release(numbered(9), extend=tmp_path / "derived", out=tmp_path / "b")
 
 
-def test_quotes_are_followed_across_weeks(tmp_path):
+def test_quotes_are_followed_across_weeks(tmp_path, monkeypatch):
     def row(*turns):
         return {"prompt": chat(*turns), "chosen": f"yes {turns[-1]}", "rejected": f"no {turns[-1]}"}
 
     first, later = [row("x"), row("y", "yes y", "more y")], [row("x", "yes x", "more x"), row("y"), row("z")]
     # The first release shows the vote on "y", even if that row is never released.
     for drop, expected in ((True, (1, 1)), (False, (3, 2))):
+        monkeypatch.setenv("PRIVRAY_HOME", str(tmp_path / f"home-{drop}"))
         privray.release(first, epsilon=1, drop_quoting_rows=drop, out=tmp_path / f"a{drop}")
         found = privray.release(later, extend=tmp_path / f"a{drop}", out=tmp_path / f"b{drop}")["parameters"]
         assert (found["pairs"], found["quoted_rows"]) == expected
@@ -167,8 +175,8 @@ def test_forgetting_lists_the_models_that_hold_the_person(tiny_model, tmp_path, 
     privray.release(rows, extend=tmp_path / "early", out=tmp_path / "late")
     privray.align(tmp_path / "late", epsilon=0.5, out=tmp_path / "model", **small)
     privray.align(tmp_path / "early", **small | {"model": tmp_path / "model"}, out=tmp_path / "child")
-    privray.release(rows, epsilon=1, account="team", out=tmp_path / "unlisted")
-    with pytest.raises(InputError, match="no row in any edition"):
+    privray.release(numbered(12), epsilon=1, account="team", fresh_coins=True, out=tmp_path / "unlisted")
+    with pytest.raises(InputError, match="no row in anything"):
         privray.forget(tmp_path / "late", annotator="p99", out=tmp_path / "less")
     found = privray.forget(tmp_path / "late", annotator="p9", out=tmp_path / "less")
     held, unknown = ({Path(one["out"]).name for one in found[name]} for name in ("held_by", "may_be_held_by"))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from privray.data.exposure import receipt_limits
+from privray.mechanisms.votes.randomized_response import person_limit
 from privray.privacy import accounting
 from privray.privacy.guarantee import Guarantee, Unit, as_typed
 
@@ -70,13 +71,13 @@ class CentralPlan:
             f"e^{self.epsilon:g}, except with a probability of δ = {self.delta:g}."
         )
 
-    def not_protected(self, exposed_rows: dict[str, int], *, lacks_ties: bool) -> list[str]:
+    def not_protected(self, counts: dict[str, Any], *, lacks_ties: bool) -> list[str]:
         limits = [
             "The text. Prompts and responses are released verbatim, and a model may repeat them.",
             "Who took part, and which pairs they were shown."
             if self.by_annotator
-            else "A person who cast several votes: k votes together are protected at k times ε, and a larger δ.",
+            else person_limit(self.epsilon, counts, ", and a larger δ"),
         ]
         if lacks_ties:
             limits.append("Which rows were ties: they were scrubbed out, which anyone with the input's text can see.")
-        return limits + receipt_limits(exposed_rows)
+        return limits + receipt_limits(counts)

@@ -14,8 +14,8 @@ DEFAULT_CLIP_NORM = 0.1
 RECEIPT_NOTES: dict[str, Any] = {"pairs_per_pass": 1}
 
 
-def receipt_warnings(parameters: dict[str, Any]) -> list[str]:
-    """What a reader should know about a finished DP-SGD receipt whose sums add up."""
+def precision_problems(parameters: dict[str, Any]) -> list[str]:
+    """Say why a finished DP-SGD receipt may be untrue, though its sums add up."""
     if parameters.get("pairs_per_pass") == 1 or parameters.get("training", {}).get("precision") != "bf16":
         return []
     return [

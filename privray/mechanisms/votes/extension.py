@@ -1,60 +1,83 @@
 """Extend a release of votes with new rows, at no further cost.
 
-Unit: that of the release. Assumes: a vote keeps its id or its text from export to export.
+Unit: that of the release. Assumes: from export to export, a vote keeps its id, its text or its two responses.
 Guarantee: each vote meets the coins once, ever, and no annotator has more than the cap's worth meet them. So all
 the editions together are one randomized response, and which rows are in each depends on no vote.
 """
 
-from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.data.exposure import Mask
-from privray.data.identity import person_hashes
-from privray.data.row_hashes import ROW, RowHashes
-from privray.data.selection import History, PrivatePairs, select
-from privray.data.snapshot import Snapshot
+from privray.data.identity import as_number, person_hashes
+from privray.data.quotations import NEEDLE
+from privray.data.selection import FORGOTTEN, History, PrivatePairs, Selection, second_copies, select
+from privray.data.snapshot import KEYS, Keys, Mask, Snapshot, distinct, is_among, joint_keys
 from privray.mechanisms.votes.randomized_response import VotePlan, randomize
 from privray.privacy.coins import Coins
 from privray.runtime.errors import InputError
 
-MAY_BE_OLD = "it may be a released vote under a new id or name"
-_STABLE = "A vote must keep its id, its text and its annotator; leave such rows out of the export"
+MAY_BE_OLD = "it may be a released vote under a new id, name or prompt"
+
+# These are part of the index's stored format. An alias is an `identity.Alias`.
+ROW = np.dtype([*KEYS.descr, ("exchanges", "<u8", 2)])
+ALIAS = np.dtype([("first_text", "<u8"), ("text", "<u8"), ("responses", "<u8"), ("is_flipped", "?")])
+
 Places = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Released:
-    """Rows whose votes are out. `second_won` is the released vote, with the responses in their evened order.
+    """Rows whose votes are out. `second_won` is the released vote, with the responses in their `Identity`'s order.
 
-    The first format of the index has no `exact_ids`, so those are empty.
+    A row from the first formats of the index has its `first_text_hash` for a text, until an alias gives it today's.
     """
 
     rows: NDArray[Any] = field(default_factory=lambda: np.empty(0, ROW))
     second_won: Mask = field(default_factory=lambda: np.empty(0, np.bool_))
-    quotes: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+    quotes: Keys = field(default_factory=lambda: np.empty(0, np.uint64))
+    needles: NDArray[Any] = field(default_factory=lambda: np.empty(0, NEEDLE))
     forgotten: NDArray[np.bytes_] = field(default_factory=lambda: np.empty(0, "S16"))
-    exact_ids: NDArray[np.bytes_] = field(default_factory=lambda: np.empty(0, "S16"))
+    aliases: NDArray[Any] = field(default_factory=lambda: np.empty(0, ALIAS))
 
     @staticmethod
-    def of(hashes: RowHashes, chosen: Mask, second_won: Mask) -> "Released":
-        votes = (second_won ^ hashes.rows["swapped"])[chosen]
-        return Released(hashes.rows[chosen], votes, hashes.quoted_by(chosen), exact_ids=hashes.exact_ids[chosen])
+    def of(snapshot: Snapshot, chosen: Mask, second_won: Mask, quotes: Keys) -> "Released":
+        rows = np.empty(chosen.sum(), ROW)
+        for name in KEYS.names or ():
+            rows[name] = snapshot.keys[name][chosen]
+        rows["exchanges"] = snapshot.index["exchanges"][chosen]
+        return Released(rows, second_won[chosen] ^ rows["is_swapped"], quotes, _needles_of(snapshot.needles, chosen))
 
     @staticmethod
     def joined(parts: list["Released"]) -> "Released":
-        return Released(*(np.concatenate(column) for column in zip(*(vars(p).values() for p in parts), strict=True)))
+        whole = Released(*(np.concatenate(column) for column in zip(*(vars(p).values() for p in parts), strict=True)))
+        starts = np.cumsum([0, *(len(part.rows) for part in parts[:-1])], dtype=np.uint32)
+        whole.needles["slot"] += 2 * np.repeat(starts, [len(part.needles) for part in parts])
+        return whole.with_aliases(whole.aliases)
+
+    def with_aliases(self, aliases: NDArray[Any]) -> "Released":
+        if not len(aliases):
+            return self
+        rows, second_won, aliases = self.rows.copy(), self.second_won.copy(), np.sort(aliases, order="first_text")
+        known = np.flatnonzero(is_among(rows["text"], aliases["first_text"]))
+        own = aliases[np.searchsorted(aliases["first_text"], rows["text"][known])]
+        rows["text"][known], rows["responses"][known] = own["text"], own["responses"]
+        second_won[known] ^= own["is_flipped"]
+        return replace(self, rows=rows, second_won=second_won)
 
     def respelt(self, names: set[str]) -> "Released":
-        """With each of these people under their plain spelling, however they were released."""
-        plain = {other: hashes[0] for hashes in map(person_hashes, names) for other in hashes[1:]}
-        rows, forgotten = self.rows.copy(), self.forgotten.copy()
-        for people in (rows["person"], forgotten):
-            people[:] = [plain.get(person, person) for person in people.tolist()]
-        return replace(self, rows=rows, forgotten=forgotten)
+        """Put each of these people under their plain spelling. Version 1 of the index kept leading zeros."""
+        plain = {as_number(other): as_number(own[0]) for own in map(person_hashes, names) for other in own[1:]}
+        rows = self.rows.copy()
+        padded = np.flatnonzero(is_among(rows["person"], np.array(list(plain), np.uint64)))
+        rows["person"][padded] = [plain[person] for person in rows["person"][padded].tolist()]
+        return replace(self, rows=rows)
+
+    @property
+    def forgotten_people(self) -> Keys:
+        return np.array([as_number(person) for person in self.forgotten.tolist()], np.uint64)
 
 
 @dataclass(frozen=True)
@@ -62,6 +85,7 @@ class Edition:
     """`second_won` has the released vote for each position of the snapshot, and `added` the new rows.
 
     `recognised` counts the export's rows that were released before, and `missing` the released rows that it lacks.
+    `most_votes` is the most that any one person has in all the editions, or 0 if nobody is named.
     """
 
     pairs: PrivatePairs
@@ -69,120 +93,145 @@ class Edition:
     added: Released
     recognised: int
     missing: int
+    most_votes: int
+
+    @property
+    def is_new(self) -> Mask:
+        return self.pairs.kept & ~self.pairs.telling.history.released
 
 
-def extend(
-    snapshot: Snapshot,
-    positions: Places,
-    export: RowHashes,
-    past: Released,
-    plan: VotePlan,
-    coins: Coins,
-    *,
-    by_id: bool,
-    drop_quoting_rows: bool,
-) -> Edition:
-    """`export` has the rows at `positions` of the snapshot, which are all but the copies."""
-    rows, past = export.rows, past.respelt(export.annotators)
-    is_forgotten = np.isin(rows["person"], past.forgotten)
-    votes_cast = Counter(past.rows["person"].tolist())
-    if by_id:
-        earlier = _match_ids(export, past)
-    else:
-        full = {person for person, count in votes_cast.items() if count >= (plan.max_per_annotator or np.inf)}
-        earlier = np.full(len(rows), -1)
-        earlier[~is_forgotten] = _match_texts(rows[~is_forgotten], past.rows, full)
-    is_old = earlier >= 0
-    is_forgotten[is_old] |= np.isin(past.rows["person"][earlier[is_old]], past.forgotten)
-    missing = np.delete(past.rows, earlier[is_old])
-    may_be_old = _may_be_old(rows, is_old | is_forgotten, missing, past.rows, ids_hold=bool(by_id and is_old.any()))
+def extend(snapshot: Snapshot, past: Released, plan: VotePlan, rules: Selection, coins: Coins) -> Edition:
+    keys, is_candidate = snapshot.keys, ~np.logical_or.reduce(list(second_copies(snapshot, rules).values()))
+    matching = _Matching(keys, is_candidate, past.rows)
+    matching.by_ids()
+    unmatched_ids = matching.is_missing.copy()
+    matching.by_texts()
 
-    def by_position(values: NDArray[Any]) -> NDArray[Any]:
-        spread = np.zeros(len(snapshot.index), values.dtype)
-        spread[positions] = values
-        return spread
-
-    history = History(
-        released=by_position(is_old),
-        votes_cast=by_position(np.array([votes_cast[person] for person in rows["person"].tolist()])),
-        exchanges=past.rows["exchanges"],
-        quotes=past.quotes,
-        left_out={"the annotator was forgotten": by_position(is_forgotten), MAY_BE_OLD: by_position(may_be_old)},
+    is_old, earlier = matching.earlier >= 0, matching.earlier[matching.earlier >= 0]
+    was_forgotten = is_among(past.rows["person"], past.forgotten_people)
+    is_forgotten = snapshot.traits["forgotten"] | is_among(keys["person"], past.forgotten_people)
+    is_forgotten[is_old] |= was_forgotten[earlier]
+    looks_new, missing = is_candidate & ~is_old & ~is_forgotten, past.rows[matching.is_missing]
+    if _has_distinct_ids(past.rows):
+        _require_unedited(keys[looks_new], past.rows[unmatched_ids & ~was_forgotten])
+    ids_hold = _has_distinct_ids(past.rows) and not unmatched_ids.all()
+    may_be_old = looks_new & (
+        matching.is_unsure | _changed_rows(keys, looks_new, missing, past.rows, ids_hold=ids_hold)
     )
-    rules = {"drop_quoting_rows": drop_quoting_rows, "drop_ties": plan.ties == "drop"}
-    pairs = select(snapshot, **rules, max_per_annotator=plan.max_per_annotator, history=history)
-    second_won, fresh = np.zeros(len(rows), np.bool_), pairs.kept[positions] & ~is_old
-    second_won[fresh] = randomize(snapshot.index["vote"][positions[fresh]], plan, coins)
-    second_won[is_old] = past.second_won[earlier[is_old]] ^ rows["swapped"][is_old]
-    lacking = int((~np.isin(missing["person"], past.forgotten)).sum())
-    return Edition(pairs, by_position(second_won), Released.of(export, fresh, second_won), int(is_old.sum()), lacking)
+
+    people = np.sort(past.rows["person"])
+    history = History(
+        released=is_old,
+        votes_cast=np.searchsorted(people, keys["person"], side="right") - np.searchsorted(people, keys["person"]),
+        exchanges=missing["exchanges"],
+        needles=_needles_of(past.needles, matching.is_missing),
+        quotes=past.quotes,
+        left_out={FORGOTTEN: is_forgotten, MAY_BE_OLD: may_be_old},
+    )
+    pairs = select(snapshot, rules, history)
+
+    second_won, is_fresh = np.zeros(len(keys), np.bool_), pairs.kept & ~is_old
+    second_won[is_fresh] = randomize(snapshot.index["vote"][is_fresh], plan, coins)
+    second_won[is_old] = past.second_won[earlier] ^ keys["is_swapped"][is_old]
+
+    voters = np.concatenate([missing["person"], keys["person"][is_old | is_fresh]])
+    return Edition(
+        pairs,
+        second_won,
+        added=Released.of(snapshot, is_fresh, second_won, pairs.quotes_in(is_fresh)),
+        recognised=len(earlier),
+        missing=int((matching.is_missing & ~was_forgotten).sum()),
+        most_votes=int(np.unique(voters[voters != 0], return_counts=True)[1].max(initial=0)),
+    )
 
 
-def has_usable_ids(ids: NDArray[np.bytes_]) -> bool:
-    return bool((ids != b"").all()) and len(np.unique(ids)) == len(ids)
+class _Matching:
+    """Pairs an export's rows off with released ones, from the surest signs to the weakest.
 
-
-def _match_ids(export: RowHashes, past: Released) -> Places:
-    """For each row, its place among those released, or -1."""
-    if not has_usable_ids(np.where(past.exact_ids == b"", past.rows["id"], past.exact_ids)):
-        raise InputError("--id-column cannot match rows, because the released rows do not each have a distinct id")
-    if not has_usable_ids(export.exact_ids):
-        raise InputError("--id-column has blank or repeated ids, so its rows cannot be told apart")
-    rows, places = export.rows, {name: place for place, name in enumerate(past.exact_ids.tolist())}
-    earlier = np.array([places.get(name, -1) for name in export.exact_ids.tolist()], np.int64)
-
-    # An id in another letter case is the same row if all else is the same too.
-    fields = ["id", "text", "person"]
-    unclaimed = np.delete(np.arange(len(past.rows)), earlier[earlier >= 0])
-    places = dict(zip(past.rows[fields][unclaimed].tolist(), unclaimed.tolist(), strict=True))
-    earlier[earlier < 0] = [places.pop(key, -1) for key in rows[fields][earlier < 0].tolist()]
-
-    now, then = rows[earlier >= 0], past.rows[earlier[earlier >= 0]]
-    is_edited = (now["text"] != then["text"]) | (now["person"] != then["person"])
-    changed = int((is_edited & ~np.isin(then["person"], past.forgotten)).sum())
-    # Where the index lacks an id's exact spelling, a row with that id in any case may be the released one, edited.
-    unsure = np.delete(past.rows["id"], np.union1d(earlier[earlier >= 0], np.flatnonzero(past.exact_ids != b"")))
-    if changed := changed + int(np.isin(rows["id"][earlier < 0], unsure).sum()):
-        raise InputError(f"{changed:,} released ids now have another text or annotator. {_STABLE}")
-    return earlier
-
-
-def _match_texts(rows: NDArray[Any], past: NDArray[Any], full: set[bytes]) -> Places:
-    """Repeats of one text are matched only if none of them can be new, or none can be old."""
-    places = defaultdict(list)
-    for place, key in enumerate(_keys(past)):
-        places[key].append(place)
-    keys = _keys(rows)
-    counts = ((key, count, len(places[key])) for key, count in Counter(keys).items() if key in places)
-    if unclear := sum(now for key, now, then in counts if now < then or (now > then and key[1] not in full)):
-        raise InputError(
-            f"{unclear:,} rows repeat a released pair, but a different number of times than before, so it is ambiguous "
-            "which are new; leave them out. To tell repeats apart, make the first release with --id-column"
-        )
-    return np.array([places[key].pop() if places.get(key) else -1 for key in keys], np.int64)
-
-
-def _may_be_old(
-    rows: NDArray[Any], is_known: Mask, missing: NDArray[Any], past: NDArray[Any], *, ids_hold: bool
-) -> Mask:
-    """Rows that look new, while a released row with the same text has gone from the export.
-
-    That is what a new id looks like, if the annotator is the same. It is what a new name looks like, if the one
-    person has gone and the other is a stranger. Then all the stranger's rows are suspect, as the cap may be spent.
+    A wrong match only repeats a vote that is out already. A missed one would toss a vote twice. So where several rows
+    could be one released row, the others are `is_unsure`, and get no coins.
     """
-    gone = set(_keys(missing))
-    renumbered = ~is_known & np.array([key in gone for key in _keys(rows)], np.bool_)
+
+    def __init__(self, now: NDArray[Any], is_candidate: Mask, then: NDArray[Any]) -> None:
+        self._now, self._is_candidate, self._then = now, is_candidate, then
+        self.earlier: Places = np.full(len(now), -1)
+        self.is_unsure, self.is_missing = np.zeros(len(now), np.bool_), np.ones(len(then), np.bool_)
+        # Only one of the two exports may say who voted.
+        self._is_nameless = (then["person"] == 0) | (not now["person"].any())
+
+    def by_ids(self) -> None:
+        for names in (("id", "text"), ("id", "responses"), ("any_case_id", "text")):
+            has_id = self._then[names[0]] != 0
+            self._pair_off((*names, "person"), has_id)
+            self._pair_off(names, has_id & self._is_nameless)
+
+    def by_texts(self) -> None:
+        self._pair_off(("time", "person", "text"), self._then["time"] != 0)
+        self._pair_off(("person", "text"), True)
+        self._pair_off(("text",), self._is_nameless)
+
+    def _pair_off(self, names: tuple[str, ...], among: Mask | bool) -> None:
+        then = np.flatnonzero(self.is_missing & among)
+        if not len(then):
+            return
+        now = np.flatnonzero(self._is_candidate & (self.earlier < 0))
+        (now, new_keys), (then, old_keys) = _sorted(self._now, now, names), _sorted(self._then, then, names)
+
+        firsts, ends = np.searchsorted(old_keys, new_keys), np.searchsorted(old_keys, new_keys, side="right")
+        places = firsts + np.arange(len(now)) - np.searchsorted(new_keys, new_keys)
+        self.earlier[now[places < ends]] = then[places[places < ends]]
+        self.is_missing[then[places[places < ends]]] = False
+        self.is_unsure[now[(firsts < ends) & (places >= ends)]] = True
+
+
+def _sorted(rows: NDArray[Any], places: Places, names: tuple[str, ...]) -> tuple[Places, Keys]:
+    keys = joint_keys(*(rows[name][places] for name in names))
+    order = np.argsort(keys, kind="stable")
+    return places[order], keys[order]
+
+
+def _needles_of(needles: NDArray[Any], chosen: Mask) -> NDArray[Any]:
+    """Keep the needles of the chosen rows, and number their slots among those."""
+    needles = needles[chosen[needles["slot"] // 2]]
+    needles["slot"] = 2 * (np.cumsum(chosen) - 1)[needles["slot"] // 2] + needles["slot"] % 2
+    return needles
+
+
+def _has_distinct_ids(rows: NDArray[Any]) -> bool:
+    # Version 1 of the index has no id's exact spelling.
+    ids = np.where(rows["id"] == 0, rows["any_case_id"], rows["id"])
+    return bool(ids.all()) and len(distinct(ids)) == len(ids)
+
+
+def _require_unedited(unmatched: NDArray[Any], released: NDArray[Any]) -> None:
+    is_edited = is_among(unmatched["id"], released["id"]) & (unmatched["id"] != 0)
+    is_edited |= is_among(unmatched["any_case_id"], released["any_case_id"][released["id"] == 0])
+    if changed := int(is_edited.sum()):
+        raise InputError(
+            f"{changed:,} released ids now have another text or annotator. A vote must keep its id, its responses and "
+            "its annotator, so leave such rows out of the export. If each export numbers its rows anew, give "
+            "--id-column none"
+        )
+
+
+def _changed_rows(
+    keys: NDArray[Any], looks_new: Mask, missing: NDArray[Any], past: NDArray[Any], *, ids_hold: bool
+) -> Mask:
+    """Mark the rows that look new, while a released row much like them has gone from the export.
+
+    With the same responses and annotator, that is what an edited prompt looks like. With the same text, it is what a
+    new name looks like, if the one person has gone and the other is a stranger. Then all the stranger's rows are
+    suspect, as the cap may be spent.
+    """
+    reworded = looks_new & is_among(keys["responses"] ^ keys["person"], missing["responses"] ^ missing["person"])
     # Under ids that have held, a renamed person's rows were refused already.
-    vanished = missing[:0] if ids_hold else missing[~np.isin(missing["person"], rows["person"])]
-    renamed = ~is_known & np.isin(rows["text"], vanished["text"]) & ~np.isin(rows["person"], past["person"])
-    suspected = int(np.isin(missing["text"], rows["text"][renumbered | renamed]).sum())
+    vanished = missing[:0] if ids_hold else missing[~is_among(missing["person"], keys["person"])]
+    renamed = looks_new & is_among(keys["responses"], vanished["responses"]) & ~is_among(keys["person"], past["person"])
+
+    suspected = int(is_among(missing["responses"], keys["responses"][reworded | renamed]).sum())
     if 2 * suspected > len(past):
         raise InputError(
-            f"{suspected:,} released rows seem to have new ids or annotator names in this export, and would be "
-            "randomized twice. Export all the rows, and keep the ids and names of those that were released"
+            f"{suspected:,} released rows seem to have new prompts or annotator names in this export, and would be "
+            "randomized twice. Export the rows as they were released, or pay again with --fresh-coins"
         )
-    return renumbered | np.isin(rows["person"], rows["person"][renamed])
-
-
-def _keys(rows: NDArray[Any]) -> list[tuple[bytes, bytes]]:
-    return rows[["text", "person"]].tolist()
+    return reworded | is_among(keys["person"], keys["person"][renamed & (keys["person"] != 0)])

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.data.exposure import receipt_limits
+from privray.data.exposure import UNGUARDED, as_parameters, receipt_limits
 from privray.data.pair_files import count_rows, part_files, rewrite_part, write_pairs
 from privray.data.pairs import Vote
 from privray.data.selection import PrivatePairs
@@ -26,6 +26,8 @@ from privray.runtime.locations import make_folder
 
 MECHANISM = RANDOMIZED_RESPONSE
 THUMBS = "thumbs"
+# The receipt's parameter, where each row is protected alone and the data says who voted.
+MOST_VOTES = "most_votes_of_one_person"
 # Far above float64's rounding error, so that no coin is ever less noisy than its receipt says.
 _ROUND_UP = 1 + 1e-12
 
@@ -84,18 +86,19 @@ class VotePlan:
             f"who knows all the text cannot shift the odds on how any one person voted {odds}."
         )
 
-    def not_protected(self, exposed_rows: dict[str, int], *, is_extended: bool = False) -> list[str]:
+    def not_protected(self, counts: dict[str, Any]) -> list[str]:
+        """`counts` are the receipt's parameters that describe its rows."""
         limits = ["The text. Prompts and responses are released verbatim, and a model may repeat them."]
         if self.max_per_annotator is None:
-            limits.append("A person who cast several votes: k votes together are protected at k times ε.")
+            limits.append(person_limit(self.epsilon, counts))
         else:
             limits.append("Who took part, and which pairs they were shown.")
         if self.is_thumbs:
             limits.append("That a response was rated at all. Where most people rate only to complain, that says much.")
         # A cap counts such a vote each time, so a person's ε holds even then.
-        if is_extended and self.max_per_annotator is None:
+        if "edition" in counts and self.max_per_annotator is None:
             limits.append(
-                "A vote that looked new in a later export, as its text had changed and no id showed it to be old. "
+                "A vote that looked new in a later export, as its responses had changed and no id showed it to be old. "
                 "Each time that it was randomized again added ε."
             )
         if self.by_collector:
@@ -105,7 +108,27 @@ class VotePlan:
             )
         if self.ties == "drop":
             limits.append("Which rows were ties: they were left out, which anyone with the input's text can see.")
-        return limits + receipt_limits(exposed_rows)
+        return limits + receipt_limits(counts)
+
+
+def person_limit(epsilon: float, counts: dict[str, Any], beside: str = "") -> str:
+    """Say what a guarantee for each vote leaves of a person's."""
+    limit = f"A person who cast several votes: k votes together are protected at k times ε{beside}."
+    if most := counts.get(MOST_VOTES):
+        limit += (
+            f" The most that one person cast is {most:,}, so the largest ε of any one person is {most * epsilon:.6g}."
+        )
+    return limit
+
+
+def public_counts(pairs: PrivatePairs, *, by_person: bool, most_votes: int | None = None) -> dict[str, Any]:
+    """Describe the rows for a receipt. Under a guarantee for votes, their text and who cast them are public."""
+    counts = {"pairs": len(pairs)} | as_parameters(pairs.exposed_rows())
+    if not pairs.rules.guards_text:
+        counts[UNGUARDED] = True
+    if most_votes is None:
+        most_votes = int(pairs.votes_by_person().max(initial=0))
+    return counts | ({MOST_VOTES: most_votes} if most_votes and not by_person else {})
 
 
 def epsilon_of(parameters: dict[str, Any]) -> float:
@@ -132,13 +155,17 @@ def randomize(votes: NDArray[np.int8], plan: VotePlan, coins: Coins) -> NDArray[
     return break_ties(votes, coins) ^ coins.toss("flip", len(votes), plan.flip_probability * _ROUND_UP)
 
 
-def release_votes(pairs: PrivatePairs, plan: VotePlan, coins: Coins, folder: Path, ids: Path | None) -> None:
-    """Write released pairs to `folder`. The charge must be committed already."""
+def release_votes(
+    pairs: PrivatePairs, plan: VotePlan, coins: Coins, folder: Path, ids: Path | None
+) -> NDArray[np.bool_]:
+    """Write released pairs to `folder`, and give the released votes. The charge must be committed already."""
     if plan.max_per_annotator is not None:
         _, cast = np.unique(pairs.snapshot.index["annotator"][pairs.kept], return_counts=True)
         if cast.max() > plan.max_per_annotator:
             raise ValueError("an annotator has more votes than the plan pays for")
-    write_pairs(pairs, randomize(pairs.snapshot.index["vote"], plan, coins), folder, ids)
+    second_won = randomize(pairs.snapshot.index["vote"], plan, coins)
+    write_pairs(pairs, second_won, folder, ids)
+    return second_won
 
 
 def derive_votes(source: Path, parent: VotePlan, epsilon: float, coins: Coins, folder: Path) -> VotePlan:

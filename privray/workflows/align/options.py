@@ -12,6 +12,7 @@ from privray.training.kinds import POLICY, REWARD_MODEL, ModelKind
 from privray.workflows.align.peft_settings import PeftSettings
 from privray.workflows.options import (
     COMMAS,
+    DEFAULT_ENCODER,
     ONCE,
     AlsoTakes,
     Count,
@@ -25,7 +26,6 @@ from privray.workflows.options import (
     between,
     flag,
 )
-from privray.workflows.synth.options import DEFAULT_ENCODER
 
 # The choices come from the tables, which a type checker cannot read.
 if TYPE_CHECKING:
@@ -211,6 +211,10 @@ class AlignOptions(TrainingOptions, SpendingOptions):
     @property
     def protects_text(self) -> bool:
         return self.privacy_method.protects_text
+
+    @property
+    def is_private(self) -> bool:
+        return self.privacy_method.is_private
 
     def with_objective(self, *, is_thumbs: bool = False) -> Self:
         """With the objective and the β that are the defaults for such data, where none was given."""

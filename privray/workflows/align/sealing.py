@@ -9,6 +9,7 @@ from privray.artifacts.signing import signer_after
 from privray.artifacts.specs import SETTINGS
 from privray.models.source import ModelSource
 from privray.privacy.receipt import ModelName, Receipt, read_receipt
+from privray.privacy.worth import as_outcome, hopeless_because
 from privray.reports.pages import write_model_card, write_run_pages
 from privray.runtime.console import say, warn
 from privray.runtime.errors import PrivRayError
@@ -16,7 +17,7 @@ from privray.runtime.home import charge_folder
 from privray.runtime.storage import files_under
 from privray.training.metrics import read_metrics
 from privray.training.plan import TrainingPlan
-from privray.training.verdict import kept_row, verdict
+from privray.training.verdict import DAMAGED, HOPELESS, held_out_signal, kept_row, verdict
 from privray.workflows.align.options import AlignOptions
 
 _SETTINGS = {
@@ -51,9 +52,9 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
     if "kept_step" in (metrics[-1] if metrics else {}):
         training["kept_step"] = metrics[-1]["kept_step"]
         say(f"Kept the weights of step {training['kept_step']:,}: later ones were damaged, or worse on held-out votes.")
-    if metrics and "held_out_signal" in kept_row(metrics):
+    if metrics and (signal := held_out_signal(kept_row(metrics))) is not None:
         # What is made from a reward model's scores is judged by it.
-        training["signal"] = round(kept_row(metrics)["held_out_signal"], 2)
+        training["signal"] = round(min(signal, begun.parameters.get("signal", {}).get("z", signal)), 2)
     if lost := sum(training["steps"]) - len(metrics):
         if not any(row["stage"] == "dpo" for row in metrics):
             raise PrivRayError("every step that was paid for was lost in a crash; a new run needs a new --out and ε")
@@ -83,13 +84,15 @@ def run_summary(out: Path) -> dict[str, Any]:
     receipt, metrics = read_receipt(out), read_metrics(out / "metrics.jsonl")
     kept = kept_row(metrics)
     validation = {name.removeprefix("validation_"): kept[name] for name in kept if name.startswith("validation_")}
+    found = _verdict(receipt, metrics)
     return {
         **summary(out, receipt),
+        **as_outcome(f"{found['outcome']}: {found['reason']}" if found["outcome"] in (DAMAGED, HOPELESS) else None),
         "model": str(out / "model"),
         "report": str(out / "report.html"),
         "steps": metrics[-1]["step"],
         "validation": validation or None,
-        "verdict": _verdict(receipt, metrics),
+        "verdict": found,
     }
 
 
@@ -99,4 +102,9 @@ def _verdict(receipt: Receipt, metrics: list[dict[str, Any]]) -> dict[str, str]:
     drifts = {row["step"]: {"perplexity_ratio": row["perplexity_ratio"]} for row in owners if "perplexity_ratio" in row}
     signal = 0 if receipt.parameters.get("random_reward") else receipt.parameters.get("signal", {}).get("z")
     judged_by_reward = signal is not None or "synthesis" in receipt.parameters
-    return verdict([row | drifts.get(row["step"], {}) for row in metrics], signal, judged_by_reward=judged_by_reward)
+    return verdict(
+        [row | drifts.get(row["step"], {}) for row in metrics],
+        signal,
+        judged_by_reward=judged_by_reward,
+        hopeless_because=hopeless_because(receipt),
+    )

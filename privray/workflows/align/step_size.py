@@ -11,8 +11,9 @@ import torch
 
 from privray.artifacts.releases import Release
 from privray.data.pair_files import part_files, read_part
-from privray.data.row_hashes import exchange_hashes
+from privray.data.quotations import exchange
 from privray.data.selection import PrivatePairs
+from privray.data.turns import spoken
 from privray.models.loading import start_policy
 from privray.models.lora import Lora
 from privray.models.source import ModelSource
@@ -40,7 +41,10 @@ class Evidence:
     def of_releases(releases: Sequence[Release], options: AlignOptions) -> "Evidence":
         kept = 1 - 2 * np.concatenate([one.flip_probabilities() for one in releases])
         rows = (text for one in releases for part in part_files(one.pairs) for text, _ in read_part(part))
-        hashes = np.array([exchange_hashes(text) for text in islice(rows, _SAMPLED_ROWS)], np.uint64)
+        sampled = islice(rows, _SAMPLED_ROWS)
+        hashes = np.array(
+            [exchange(spoken(text.prompt[-1][1]), spoken(said)) for text in sampled for said in text[1:3]]
+        )
         return Evidence(float(np.square(kept.clip(max=_kept(options))).sum()), _distinct(hashes))
 
     @staticmethod

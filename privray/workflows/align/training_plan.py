@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from privray.data.pair_files import count_rows, part_files
+from privray.artifacts.specs import began_in_first_formats
 from privray.mechanisms.dp_sgd import DEFAULT_CLIP_NORM
 from privray.mechanisms.dp_sgd.hooks import require_no_memory
 from privray.methods import Votes
@@ -155,16 +155,17 @@ def make_plan(
 ) -> TrainingPlan:
     """`options` has its defaults filled in. `state` lasts until the run is finished; `scratch` does not."""
     assert options.batch_size and options.max_length and options.precision and options.beta
-    sets, has_secret_text = split_rows(options, data.pairs), options.protects_text
-    used, held_out = sets.values()
+    split = split_rows(options, data.pairs, first_formats=began_in_first_formats(out))
+    used, held_out, has_secret_text = split.train, split.validation, options.protects_text
     if isinstance(data, PrivateVotes):
         steps = data.mechanism.steps // (2 if options.sft and has_secret_text else 1)
     else:
-        count = sum(map(count_rows, part_files(data.pairs))) - len(held_out)
-        steps = options.privacy_method.rules.steps_per_stage(options, count)
+        steps = options.privacy_method.rules.steps_per_stage(options, split.available)
     # Where the text is secret, so is any exact count of it.
     tell = tell_owner if has_secret_text else say
-    tokens = tokenize(data.pairs, sets, model.source, options.max_length, scratch, tell)
+    tokens = tokenize(
+        data.pairs, {"train": used, "validation": held_out}, model.source, options.max_length, scratch, tell
+    )
     what = "thumbs" if _objective(options).takes_thumbs else "pairs"
     tell(
         f"Training on {len(used):,} {what} for {steps:,} steps of {options.batch_size}; {len(held_out):,} are held out."
@@ -181,6 +182,7 @@ def make_plan(
         data=data,
         train_rows=np.sort(used),
         validation_rows=held_out,
+        validation_prompts=split.prompts,
         stages=_stages(options, model.source, data, steps, out, state),
         train_tokens=tokens["train"],
         validation_tokens=tokens["validation"],
@@ -198,7 +200,7 @@ def make_plan(
         row_tokens=row_tokens,
         activation_checkpointing=recompute,
         checkpoint_every=options.checkpoint_every,
-        may_show_counts=not (has_secret_text and is_log_shared()),
+        shows_progress=not (has_secret_text and is_log_shared()),
         model_kind=options.kind.name,
     )
 

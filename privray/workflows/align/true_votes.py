@@ -1,12 +1,18 @@
 """Runs that hold true votes while they train: pay for them, and stage the votes, which never enter `--out`."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from privray.artifacts.charging import Payer, data_digest
 from privray.artifacts.specs import record_source, write_spec
+from privray.artifacts.vote_index import index_people
 from privray.data.pair_files import PAIRS, write_pairs
 from privray.data.selection import PrivatePairs
+from privray.data.snapshot import Snapshot
 from privray.ledger.opening import open_ledger
 from privray.mechanisms.votes.randomized_response import break_ties
 from privray.methods import Votes
@@ -21,9 +27,20 @@ from privray.runtime.storage import staged, write_atomically
 from privray.training.data import PrivateVotes, StepBudget, UnprotectedVotes
 from privray.workflows.align.options import AlignOptions
 from privray.workflows.inputs import PrivateData, report_selection
+from privray.workflows.release.votes import Prepared
+from privray.workflows.synth import private_prompts
 
 
-def publish(data: PrivateData, pairs: PrivatePairs, options: AlignOptions, payer: Payer) -> None:
+@contextmanager
+def preparing(
+    data: PrivateData[Any], snapshot: Snapshot, payer: Payer, temporary: Path, coins: Coins | None
+) -> Iterator[Prepared]:
+    """As `votes.preparing`. Each such run is paid for in full."""
+    data.settle_doubts(pairs := data.select(snapshot))
+    yield Prepared(pairs, partial(_publish, data, pairs, payer))
+
+
+def _publish(data: PrivateData[Any], pairs: PrivatePairs, payer: Payer, options: Any) -> Receipt:
     """Charge for every step, and make `payer.out` appear with its receipt and config."""
     method = options.privacy_method
     report_selection(pairs, is_public=method.is_private and not method.protects_text)
@@ -41,7 +58,11 @@ def publish(data: PrivateData, pairs: PrivatePairs, options: AlignOptions, payer
         write_spec(stage, options.command, options, record_source(charge.id, data.locations, pairs))
         if plan:
             write_atomically(binding_file(charge.id), _binding(pairs, plan, options))
-        Receipt(
+        if method.protects_text:
+            # A reward model's run can rank responses to prompts that are then published.
+            private_prompts.remember(charge.id, private_prompts.question_keys(pairs.snapshot.questions()))
+        index_people(charge.id, pairs, data.index_settings)
+        return Receipt(
             **Cost.of(cost).model_dump(),
             mechanism=method.name,
             account=charge.account,
@@ -49,7 +70,7 @@ def publish(data: PrivateData, pairs: PrivatePairs, options: AlignOptions, payer
             charged=Cost.of(charge.cost),
             parameters=parameters,
             protected=protected,
-            not_protected=limits,
+            not_protected=limits + payer.other_charges(charge),
         ).seal(stage, sign=payer.sign)
 
 

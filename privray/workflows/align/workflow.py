@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from privray.artifacts.charging import Payer, writing
-from privray.artifacts.erasure import warn_of_erasures
+from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.lineage import inherited_receipts
 from privray.artifacts.releases import Release, are_several_releases, holds_pairs, summary
-from privray.artifacts.specs import forgotten_by
+from privray.artifacts.specs import began_in_first_formats, forgotten_by
 from privray.data.selection import PrivatePairs
 from privray.ledger.opening import open_ledger
 from privray.methods import Votes
-from privray.models.source import ModelSource, find_model, require_model
+from privray.models.source import find_model, require_model
 from privray.privacy.coins import Coins
 from privray.privacy.receipt import read_receipt
 from privray.runtime.console import say
@@ -30,12 +30,15 @@ from privray.workflows.align.options import AlignOptions, TrainingOptions
 from privray.workflows.align.resuming import is_unfinished_run, require_paid_for, require_trains_on, saved_options
 from privray.workflows.align.sealing import run_summary, seal_run
 from privray.workflows.inputs import PrivateData, open_input
-from privray.workflows.release import central, publishing
+from privray.workflows.release import central, publishing, votes
 
 if TYPE_CHECKING:
     from privray.workflows.align.training_plan import CheckedModel
 
 Trainer = Callable[[TrainingPlan], None]
+
+# The methods whose votes are released, and so may have been before.
+_PREPARING = {Votes.RELEASED: votes.preparing, Votes.PREDICTED: central.preparing}
 
 
 def run(options: AlignOptions, coins: Coins | None = None, here: Trainer | None = None) -> dict[str, Any]:
@@ -49,10 +52,13 @@ def run(options: AlignOptions, coins: Coins | None = None, here: Trainer | None 
                 say(f"The run in {out} is finished already.")
                 return run_summary(out)
             require_paid_for(options, out)
-            model, workers = _check(options, find_model(options.model, options.revision), set(), here)
+            require_nobody_forgotten(f"the run in {out}", [read_receipt(out)], options.ledger)
+            model, workers = _check(options, set(), here)
             forgotten = forgotten_by(read_receipt(out).charge_id)
-            data = None if holds_pairs(out) else PrivateData.open(options.data, options).without(forgotten)
-            secrets = data.read(temporary) if data else None
+            secrets = None
+            if not holds_pairs(out):
+                data = PrivateData.open(options.data, options, first_formats=began_in_first_formats(out))
+                secrets = data.without(forgotten).read(temporary)
         else:
             if is_unfinished_run(out):
                 raise InputError(f"--out {out} holds an unfinished run; add --resume, or name a new folder")
@@ -63,58 +69,65 @@ def run(options: AlignOptions, coins: Coins | None = None, here: Trainer | None 
 
 
 def _check(
-    options: AlignOptions, source: ModelSource, role_orders: set[tuple[str, ...]], here: Trainer | None
+    options: AlignOptions, role_orders: set[tuple[str, ...]], here: Trainer | None
 ) -> "tuple[CheckedModel, Workers]":
+    base = find_model(options.model, options.revision)
+    require_nobody_forgotten(f"model {base.name}", inherited_receipts(base), options.ledger)
     # Importing torch takes seconds, so it waits until the quick checks have passed.
     from privray.workflows.align.training_plan import CheckedModel
 
-    return CheckedModel.check(source, options, role_orders), this_process() if here else choose_workers(options.workers)
+    return CheckedModel.check(base, options, role_orders), this_process() if here else choose_workers(options.workers)
 
 
 def _begin(
     options: AlignOptions, out: Path, state: Path, temporary: Path, coins: Coins | None, here: Trainer | None
 ) -> "tuple[AlignOptions, CheckedModel, Workers, PrivatePairs | None]":
     """Check all that can fail, then pay and make `out` appear with its receipt, its config and any release."""
-    method = options.privacy_method
-    several = mixing.open_several(options) if are_several_releases(options.data) else []
-    source = several[0] if several else open_input(options)
-    options = options.suited_to(is_thumbs=source.is_thumbs)
-    if isinstance(source, Release):
-        require_trains_on(options, source)
-    else:
-        payer = Payer(open_ledger(options.ledger), options.account, out, state)
-        payer.precheck(method.rules.cost(options))
-    require_model(options.model, options.revision)
-    if isinstance(source, Release):
-        role_orders = {order for one in several or [source] for order in one.role_orders()}
-        count = sum(one.receipt.parameters["pairs"] for one in several or [source])
-    else:
-        pairs = source.read_to_pay_for(payer, temporary)
-        role_orders, count = pairs.snapshot.role_orders, method.rules.public_count(options, pairs)
-    base = find_model(options.model, options.revision)
-    warn_of_erasures(f"model {base.name}", inherited_receipts(base), options.ledger)
-    model, workers = _check(options, base, role_orders, here)
+    _forget_training(state)
+    if are_several_releases(options.data):
+        return *_begin_on_releases(mixing.open_several(options), options, out, coins, here), None
+    if isinstance(source := open_input(options), Release):
+        return *_begin_on_releases([source], options, out, coins, here), None
 
+    options = source.options.suited_to(is_thumbs=source.is_thumbs)
+    method, payer = options.privacy_method, Payer(open_ledger(options.ledger), options.account, out, state)
+    preparing = _PREPARING.get(method.trains_on, true_votes.preparing)
+    payer.precheck(method.rules.cost(options), may_be_free=method.trains_on in _PREPARING and not options.fresh_coins)
+    require_model(options.model, options.revision)
+
+    snapshot = source.snapshot_without_forgotten(payer.ledger, payer.account, temporary)
+    with preparing(source, snapshot, payer, temporary, coins) as prepared:
+        model, workers = _check(options, snapshot.role_orders, here)
+        from privray.workflows.align.step_size import Evidence
+        from privray.workflows.align.training_plan import with_defaults
+
+        count, evidence = (
+            method.rules.public_count(options, prepared.pairs),
+            Evidence.of_private(prepared.pairs, options),
+        )
+        prepared.publish(options := with_defaults(options, model, count, evidence, workers))
+    return options, model, workers, None if holds_pairs(out) else prepared.pairs
+
+
+def _begin_on_releases(
+    releases: list[Release], options: AlignOptions, out: Path, coins: Coins | None, here: Trainer | None
+) -> "tuple[AlignOptions, CheckedModel, Workers]":
+    options = options.suited_to(is_thumbs=releases[0].is_thumbs)
+    require_trains_on(options, releases[0])
+    for release in releases:
+        require_nobody_forgotten(release.folder, [release.receipt], options.ledger)
+    require_model(options.model, options.revision)
+    model, workers = _check(options, {order for one in releases for order in one.role_orders()}, here)
     from privray.workflows.align.step_size import Evidence
     from privray.workflows.align.training_plan import with_defaults
 
-    if isinstance(source, Release):
-        evidence = Evidence.of_releases(several or [source], options)
+    count = sum(one.receipt.parameters["pairs"] for one in releases)
+    options = with_defaults(options, model, count, Evidence.of_releases(releases, options), workers)
+    if len(releases) > 1:
+        mixing.publish_mixture(releases, options, out)
     else:
-        evidence = Evidence.of_private(pairs, options)
-    options = with_defaults(options, model, count, evidence, workers)
-    _forget_training(state)
-    if several:
-        mixing.publish_mixture(several, options, out)
-    elif isinstance(source, Release):
-        publishing.publish_again(source, options, out, coins)
-    elif method.trains_on is Votes.PREDICTED:
-        central.publish(source, pairs, options, payer, coins)
-    elif method.trains_on is not Votes.RELEASED:
-        true_votes.publish(source, pairs, options, payer)
-    else:
-        publishing.publish(source, pairs, options, payer, coins)
-    return options, model, workers, None if holds_pairs(out) else pairs
+        publishing.publish_again(releases[0], options, out, coins)
+    return options, model, workers
 
 
 def _train(

@@ -40,7 +40,7 @@ def run(options: InstanceAuditOptions) -> dict[str, Any]:
         # Ties fall once, so that a record is the same in every run.
         whole = read_sample(private, temporary / "data", Coins())
         followed, file = _choose(whole, options), write_rows(temporary / "data.jsonl", sample_rows(whole))
-        training = AlignOptions.parse(**trials.training_values(options), data=file, out="-")
+        training = AlignOptions.parse(**trials.training_values(options), **trials.AS_WRITTEN, data=file, out="-")
         calls = [
             partial(_watch, training, followed.rows, number < options.runs, temporary / f"run-{number}")
             for number in range(2 * options.runs)

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from privray.methods import PRIVDPO
 from privray.workflows.align.options import TrainingOptions
 from privray.workflows.measuring.options import AnyMethodName, RewardOptions
-from privray.workflows.options import COMMAS, Count, Epsilon, Location, Locations, ReadingOptions, flag
+from privray.workflows.options import COMMAS, Count, Epsilon, Location, Locations, ReadingOptions, UnitOptions, flag
 
 
 class TrialOptions(TrainingOptions, ReadingOptions):
@@ -19,8 +19,12 @@ class TrialOptions(TrainingOptions, ReadingOptions):
     def protects_text(self) -> bool:
         return self.privacy_method.protects_text
 
+    @property
+    def is_private(self) -> bool:
+        return self.privacy_method.is_private
 
-class VoteAuditOptions(RewardOptions, TrialOptions):
+
+class VoteAuditOptions(RewardOptions, TrialOptions, UnitOptions):
     target: Locations = Field(description="a run to audit, or private data to try a mechanism on")
     method: AnyMethodName = Field(PRIVDPO.name, description="the privacy method to try on private data")
     model: Location | None = Field(None, description="the model to train (default: audit the release alone)")

@@ -15,6 +15,10 @@ from privray.runtime.locations import is_remote, make_folder
 from privray.training.launch import train_here
 from privray.workflows.align import workflow as align
 from privray.workflows.align.options import AlignOptions, TrainingOptions
+from privray.workflows.options import NO_COLUMN
+
+# A trial's file has rows that were chosen already, and every one of them must be used.
+AS_WRITTEN: dict[str, Any] = {"annotator_column": NO_COLUMN, "repeats": "separate", "drop_quoting_rows": False}
 
 
 @contextmanager

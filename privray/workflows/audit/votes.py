@@ -36,11 +36,11 @@ from privray.workflows.measuring import members
 from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.options import RewardOptions
 from privray.workflows.measuring.samples import read_held_out, read_sample
-from privray.workflows.options import ReadingOptions, flag
+from privray.workflows.options import DEFAULT_ENCODER, ReadingOptions, UnitOptions, flag
 from privray.workflows.release import workflow as release
 from privray.workflows.release.options import ReleaseOptions
 from privray.workflows.synth import fit_rewards
-from privray.workflows.synth.options import DEFAULT_ENCODER, SynthOptions
+from privray.workflows.synth.options import SynthOptions
 
 Margins = dict[str, NDArray[np.float64]]
 _SUM = "noisy sum"
@@ -58,7 +58,7 @@ def run(options: VoteAuditOptions, coins: Coins | None = None) -> dict[str, Any]
             if options.data:
                 raise InputError(f"--data is for a run, and {first} is not one")
             data = PrivateData.open(options.target, options)
-            found = _try(data, options, temporary, coins, with_memorization=True)
+            found = _try(data, data.options, temporary, coins, with_memorization=True)
     broken = [name for name, attack in found.get("attacks", {}).items() if attack["disproves_claim"]]
     problems = [f"the {name} gives away more votes than its ε allows" for name in broken]
     return save_findings("audit votes", {"ok": not problems, "problems": problems, **found}, data=data.locations)
@@ -89,7 +89,7 @@ def _of_run(
         if receipt.mechanism == CENTRAL.name:
             values |= {"encoder": receipt.parameters["encoder"]["name"], "delta": receipt.delta}
             values |= dict.fromkeys(PRIVDPO.own_options)
-        values |= data.options.model_dump(include=set(ReadingOptions.model_fields))
+        values |= data.options.model_dump(include=set(UnitOptions.model_fields))
         again = options.model_copy(update=values | {"method": receipt.mechanism, "epsilon": receipt.epsilon})
         found = _try(data, again, temporary / "again", coins, with_memorization=False) | found
     return data, found
@@ -113,8 +113,9 @@ def _try(
     texts, second_won = make_canaries(count, coins or Coins(), is_thumbs=data.is_thumbs)
     rows = list(as_rows(texts, second_won.tolist(), (f"canary {n}" for n in range(count))))
     file, out = write_rows(folder / "data.jsonl", chain(sample_rows(whole), rows)), folder / "out"
-    people = {"annotator_column": options.annotator_column and "person", "max_per_annotator": options.max_per_annotator}
-    values = {"data": file, "out": str(out), "epsilon": options.epsilon, **people}
+    values = {"data": file, "out": str(out), "epsilon": options.epsilon, **trials.AS_WRITTEN}
+    if options.by_person:
+        values |= {"annotator_column": "person", "max_per_annotator": options.max_per_annotator}
     if options.is_central:
         values |= options.model_dump(include={"method", *CENTRAL.own_options})
     what = "thumbs" if data.is_thumbs else "pairs"

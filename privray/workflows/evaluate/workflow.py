@@ -35,7 +35,7 @@ def run(options: EvaluateOptions) -> dict[str, Any]:
         snapshot = data.snapshot(temporary)
         if options.group_column:
             # Rows that share a group are no copies of each other.
-            snapshot.traits["id"] = 0
+            snapshot.keys["id"] = 0
         whole = Sample.write(data.select(snapshot, drop_ties=True), temporary)
         sample, runs = whole.at_most(options.max_pairs), open_runs(options)
         contests = answers.contests(runs, options, whole, temporary) if options.judge else {}

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
+from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from privray.models.loading import DTYPES, load_model
 from privray.models.lora import restore_adapter
@@ -55,6 +56,20 @@ def merge(source: ModelSource, precision: str, folder: Path) -> float:
     tokenizer.save_pretrained(folder)
     copy_processor(source.weights.folder, folder)
     return min(1.0, kept / changed) if changed else 1.0
+
+
+def round_to_bf16(folder: Path) -> None:
+    """Round a saved model's fp32 weights in place, a file at a time."""
+    dice = torch.Generator().manual_seed(0)
+    for path in sorted(folder.glob("*.safetensors")):
+        weights = load_file(path)
+        if wide := [name for name, weight in weights.items() if weight.dtype == torch.float32]:
+            weights |= {name: _rounded_by_chance(weights[name], dice) for name in wide}
+            save_file(weights, rounded := path.with_suffix(".rounded"), {"format": "pt"})
+            rounded.replace(path)
+    config = AutoConfig.from_pretrained(folder)
+    config.dtype = config.get_text_config().dtype = torch.bfloat16
+    config.save_pretrained(folder)
 
 
 def _load(source: ModelSource, tokenizer: Any) -> Any:

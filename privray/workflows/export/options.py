@@ -12,6 +12,6 @@ class ExportOptions(LedgerOptions):
     out: Location = Field(description="a new or empty folder, or an s3:// URI; the model goes in its model/")
     precision: Literal["fp32", "bf16"] | None = Field(
         None,
-        description="the merged weights' number format: fp32 gives the adapter's logits, and bf16 is half the size "
-        "and suits a GPU (default: fp32; a model that has no adapter is copied as it is)",
+        description="the weights' number format: bf16 keeps what was learnt when a GPU server loads it, and fp32 gives "
+        "the run's exact logits, but only while it is loaded in fp32 (default: bf16)",
     )

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from privray.artifacts.charging import writing
+from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.releases import summary
 from privray.artifacts.signing import signer_after
 from privray.models.source import ModelSource, find_model
 from privray.privacy.receipt import Receipt, has_receipt, read_receipt
 from privray.reports.pages import write_model_card
-from privray.runtime.console import say, warn
+from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.locations import locate, written_here
 from privray.runtime.storage import copy_folder, output_path, require_free, staged
@@ -17,9 +18,6 @@ from privray.training.metrics import read_metrics
 from privray.workflows import verify
 from privray.workflows.export.options import ExportOptions
 from privray.workflows.options import VerifyOptions
-
-# Below this share of the adapter, loading in bf16 is worth a warning.
-_ENOUGH_KEPT = 0.9
 
 
 def run(options: ExportOptions) -> dict[str, Any]:
@@ -33,10 +31,10 @@ def run(options: ExportOptions) -> dict[str, Any]:
         found = verify.run(VerifyOptions.parse(folder=str(folder), ledger=options.ledger))
         if found["problems"]:
             raise InputError(f"{folder} fails `privray verify`, so it is not exported: {found['problems'][0]}")
-        for warning in found["warnings"]:
-            warn(warning)
-        source = _model_of(folder, parent, options)
-        precision = options.precision or ("fp32" if source.base else None)
+        require_nobody_forgotten(folder, [parent], options.ledger)
+        source = _model_of(folder, parent)
+        # Servers load a model in bf16, and rounding to the nearest would undo most of a short run.
+        precision = options.precision or "bf16"
         about: dict[str, Any] = {"run": str(folder), "revision": source.revision, "precision": precision}
         if has_receipt(out) and about.items() <= read_receipt(out).parameters.get("export", {}).items():
             say(f"The export in {out} is finished already.")
@@ -64,11 +62,9 @@ def _publish(folder: Path, source: ModelSource, about: dict[str, Any], out: Path
         receipt.seal(stage, sign=sign)
 
 
-def _model_of(folder: Path, parent: Receipt, options: ExportOptions) -> ModelSource:
+def _model_of(folder: Path, parent: Receipt) -> ModelSource:
     assert parent.base_model
     source, base = find_model(str(folder)), parent.base_model
-    if source.base is None and options.precision:
-        raise InputError(f"--precision is for merging an adapter, and {folder} has none; leave it out")
     # The receipt covers an adapter's files, and knows the weights under it only by their revision.
     if source.base and find_model(base.name, base.revision).weights.revision != source.base.revision:
         raise InputError(f"{folder} names other base weights than it was trained on")
@@ -86,16 +82,12 @@ def _receipt(parent: Receipt, about: dict[str, Any]) -> Receipt:
 
 def _write_model(source: ModelSource, precision: str, folder: Path) -> float | None:
     folder.mkdir(exist_ok=True)
-    if source.base is None:
-        copy_folder(source.folder, folder)
-        return None
     # Importing torch takes seconds, so it waits until the quick checks have passed.
-    from privray.workflows.export.merging import merge
+    from privray.workflows.export.merging import merge, round_to_bf16
 
-    kept = merge(source, precision, folder)
-    if kept < _ENOUGH_KEPT and precision != "bf16":
-        warn(
-            f"loaded in bf16, as vLLM does on a GPU unless given --dtype float32, these weights keep {kept:.0%} of "
-            "the adapter's change. An export with --precision bf16 keeps it all, on average."
-        )
-    return round(kept, 3)
+    if source.base is not None:
+        return round(merge(source, precision, folder), 3)
+    copy_folder(source.folder, folder)
+    if precision == "bf16":
+        round_to_bf16(folder)
+    return None

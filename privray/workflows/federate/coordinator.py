@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.lineage import inherited_receipts
 from privray.artifacts.signing import signer
 from privray.federated.rounds import STATE, Rounds
@@ -47,7 +48,7 @@ def run(options: CoordinatorOptions) -> dict[str, Any]:
 def prepare(options: CoordinatorOptions, base: ModelSource, folder: Path) -> None:
     if base.base:
         raise InputError(f"{base.name} is a LoRA adapter; merge it into its base first")
-    inherited_receipts(base)
+    require_nobody_forgotten(f"model {base.name}", inherited_receipts(base), options.ledger)
     given = options.model_dump(include={"rounds", "local_steps", "lora_rank", "beta", "learning_rate"})
     given |= {
         "revision": base.identity,

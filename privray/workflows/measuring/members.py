@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from privray.artifacts.releases import find_release, holds_pairs
-from privray.artifacts.specs import CONFIG, OWNER, private_paths, read_spec
+from privray.artifacts.specs import CONFIG, OWNER, began_in_first_formats, private_paths, read_spec
 from privray.data.pair_files import PAIRS
 from privray.evaluation.samples import Sample, all_of
 from privray.methods import DPPREFSYN
+from privray.privacy.guarantee import Unit
 from privray.privacy.receipt import read_receipt
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
@@ -19,35 +20,43 @@ from privray.workflows.align.options import RUN_OPTIONS
 from privray.workflows.align.splitting import split_rows
 from privray.workflows.inputs import PrivateData
 from privray.workflows.measuring.samples import read_held_out, read_sample
-from privray.workflows.options import ReadingOptions
+from privray.workflows.options import ReadingOptions, UnitOptions
 
 
-class _RecordReading(ReadingOptions):
+class _AsPaidFor(UnitOptions):
+    """The reading options of a finished run, whose `unit` stands in for its method's rules."""
+
+    unit: Unit
+    method: str | None = None
+
+    @property
+    def is_private(self) -> bool:
+        return self.unit != Unit.NONE
+
     @property
     def protects_text(self) -> bool:
-        return True
+        return self.unit in (Unit.RECORD, Unit.ANNOTATOR_RECORDS)
 
 
 def data_behind(folder: Path, locations: list[str] | None, given: ReadingOptions) -> PrivateData:
     """Unless told otherwise, read from where and as the command that paid for `folder` read it."""
     values: dict[str, Any] = {"data": str(folder)}
-    seen = set()
+    seen, first_formats = set(), False
     while isinstance(data := values.get("data"), str) and not data.startswith(OWNER) and data not in seen:
         seen.add(data)
         if not (config := locate(data) / CONFIG).exists():
             break
-        values = read_spec(config)[1]
+        values, first_formats = read_spec(config)[1], began_in_first_formats(config.parent)
     try:
         locations = locations or (private_paths(data) if str(data).startswith(OWNER) else None)
     except InputError:
         locations = None
     if not locations or find_release(locations):
         raise InputError(f"give --data, the private data with true votes that {folder} was made from")
-    reading = {name: value for name, value in values.items() if name in ReadingOptions.model_fields}
+    reading = {name: value for name, value in values.items() if name in _AsPaidFor.model_fields}
     reading |= given.model_dump(include=set(given.given(*ReadingOptions.model_fields)))
     return PrivateData.open(
-        locations,
-        (_RecordReading if read_receipt(folder).unit.endswith("records") else ReadingOptions).parse(**reading),
+        locations, _AsPaidFor.parse(**reading, unit=read_receipt(folder).unit), first_formats=first_formats
     )
 
 
@@ -63,7 +72,9 @@ def split_by_use(folder: Path, whole: Sample, held_out: Sample | None, most: int
         command, values = read_spec(folder / CONFIG)
         if command not in RUN_OPTIONS:
             raise InputError(f"{folder} was written by `privray {command}`; give the run that it was made from")
-        rows = split_rows(RUN_OPTIONS[command].parse(**values), own.pairs)["train"]
+        rows = split_rows(
+            RUN_OPTIONS[command].parse(**values), own.pairs, first_formats=began_in_first_formats(folder)
+        ).train
         used = replace(own, rows=np.sort(rows)).keys()
     members, others = whole.where(np.isin(keys, used)).decided(), held_out or whole
     is_unseen = ~np.isin(others.keys(), used)

@@ -12,8 +12,11 @@ import numpy as np
 
 from privray.artifacts.releases import find_release
 from privray.data.pairs import Comparison, Vote
+from privray.data.snapshot import Snapshot
+from privray.ledger.opening import ledger_at_hand
 from privray.mechanisms.central.features import Array
 from privray.mechanisms.central.plan import MECHANISM, CentralPlan
+from privray.mechanisms.votes.randomized_response import MECHANISM as FLIPS
 from privray.mechanisms.votes.randomized_response import VotePlan
 from privray.methods import PRIVDPO
 from privray.privacy.accounting import default_delta
@@ -24,6 +27,7 @@ from privray.workflows.inputs import PrivateData
 from privray.workflows.plan import schedule
 from privray.workflows.plan.options import PlanOptions
 from privray.workflows.plan.simulation import LONGER_WINS, NO_PRIVACY, VotedPairs, agreement, simulate
+from privray.workflows.release.earlier import payments_for
 
 _FOLDS, _DRAWS = 5, 10
 # With fewer prompts than this, resampling them gives no interval worth the name.
@@ -33,8 +37,10 @@ _WORD = re.compile(r"\w+|[^\w\s]")
 
 
 def run(options: PlanOptions) -> dict[str, Any]:
-    data, records, locations = _read(options)
-    people = data.rows.people_count if options.annotator_column else None
+    source = _open(options)
+    options = source.options
+    data, records, paid_before = _read(source)
+    people = data.rows.people_count if options.by_person else None
     sized = options.model_copy(update={"rows": len(data.votes), "annotators": people})
     at_each = [sized.model_copy(update={"epsilon": epsilon}) for epsilon in options.epsilons or [options.budget]]
     delta = options.delta or default_delta(records)
@@ -54,25 +60,39 @@ def run(options: PlanOptions) -> dict[str, Any]:
         **agreement(NO_PRIVACY, tallies[NO_PRIVACY]),
         "epsilons": [_compare(flips, central, tallies[flips], tallies[central]) for flips, central in arms],
     }
-    result = schedule.run(at_each[0]) | {"forecast": forecast, "advice": list(_advice(forecast, options))}
+    result = schedule.run(at_each[0]) | {"forecast": forecast, "advice": [*paid_before, *_advice(forecast, source)]}
     # A result that names a saved file stays out of a cluster's log.
     saved = owner_folder("forecasts") / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.json"
-    write_atomically(saved, json.dumps({"format_version": 1, "data": locations, **result}, indent=2))
+    write_atomically(saved, json.dumps({"format_version": 1, "data": source.locations, **result}, indent=2))
     return result | {"saved": str(saved)}
 
 
-def _read(options: PlanOptions) -> tuple[VotedPairs, int, list[str]]:
+def _open(options: PlanOptions) -> PrivateData[PlanOptions]:
     if release := find_release(options.data):
         raise InputError(f"a forecast needs true votes, but {release.folder} is a release")
-    source, by_annotator = PrivateData.open(options.data, options), options.annotator_column is not None
+    if (source := PrivateData.open(options.data, options)).is_thumbs:
+        raise InputError("a forecast needs pairs of responses, and this data has thumbs; give --rows instead")
+    return source
+
+
+def _read(source: PrivateData[PlanOptions]) -> tuple[VotedPairs, int, list[str]]:
+    by_person = source.options.by_person
     with scratch() as temporary:
-        pairs = source.read(temporary)
-        if pairs.snapshot.is_thumbs:
-            raise InputError("a forecast needs pairs of responses, and this data has thumbs; give --rows instead")
-        data, _ = VotedPairs.of(pairs, temporary, _difference, by_annotator=by_annotator)
+        source.settle_doubts(pairs := source.read(temporary), is_paying=False)
+        data, _ = VotedPairs.of(pairs, temporary, _difference, by_annotator=by_person)
     if len(np.unique(data.prompts[data.rows.pairs[data.votes != Vote.TIE]])) < _FEWEST_PROMPTS:
         raise InputError(f"a forecast holds prompts out, so it needs votes on {_FEWEST_PROMPTS}; give --rows instead")
-    return data, pairs.snapshot.records(by_annotator=by_annotator), source.locations
+    return data, pairs.snapshot.records(by_annotator=by_person), _paid_before(pairs.snapshot, source.options)
+
+
+def _paid_before(snapshot: Snapshot, options: PlanOptions) -> list[str]:
+    ledger = ledger_at_hand(options.ledger)
+    if not (ledger and ledger.may_spend(options.account) and (releases := payments_for(snapshot, ledger, FLIPS))):
+        return []
+    if options.fresh_coins:
+        spent = sum(float(charge.cost.epsilon) for charge in releases)
+        return [f"Rows of this data were released before, so the ε of a run with --fresh-coins adds to {spent:g}."]
+    return [f"Rows of this data were released before. Flipped votes at up to {releases[0].cost} cost nothing more."]
 
 
 def _difference(text: Comparison) -> Array:
@@ -101,7 +121,7 @@ def _compare(flips: VotePlan, central: CentralPlan, of_flips: Array, of_central:
     }
 
 
-def _advice(forecast: dict[str, Any], options: PlanOptions) -> Iterator[str]:
+def _advice(forecast: dict[str, Any], source: PrivateData[PlanOptions]) -> Iterator[str]:
     def where(method: str) -> str:
         return ", ".join(f"{row['epsilon']:g}" for row in forecast["epsilons"] if row["choose"] == method)
 
@@ -117,6 +137,7 @@ def _advice(forecast: dict[str, Any], options: PlanOptions) -> Iterator[str]:
             f"Keep privdpo at ε = {epsilons}. Central noise is not clearly better there, and flipped votes need no δ "
             "and can be extended."
         )
-    if not options.annotator_column:
-        yield "This protects single votes. If people gave several, --annotator-column forecasts protecting each person."
+    if not source.options.by_person:
+        flag = "--protect person" if source.reader.annotator_column else "--annotator-column"
+        yield f"This protects single votes. If people gave several, {flag} forecasts protecting each person."
     yield "This is a small reward on words and length, fitted to four fifths of the prompts. A model may learn more."

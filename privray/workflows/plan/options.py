@@ -15,14 +15,14 @@ from privray.workflows.options import (
     LedgerOptions,
     Location,
     Positive,
-    ReadingOptions,
+    UnitOptions,
     as_list,
     between,
     flag,
 )
 
 
-class PlanOptions(ScheduleOptions, ReadingOptions, LedgerOptions):
+class PlanOptions(ScheduleOptions, UnitOptions, LedgerOptions):
     data: Annotated[list[Location], BeforeValidator(as_list), AlsoTakes(int)] = Field(
         [],
         description="private preference data, to forecast quality from; in Python, a number stands for rows "
@@ -45,6 +45,7 @@ class PlanOptions(ScheduleOptions, ReadingOptions, LedgerOptions):
     account: str | None = Field(
         None, description="say how many such runs fit on this ledger account (default: no account is read)"
     )
+    fresh_coins: bool = Field(False, description="with data, plan to pay again for rows that were released before")
     model: Location | None = Field(
         None, description="with --gpu-memory, say which ways of training this model fit (default: plan privacy alone)"
     )
@@ -63,12 +64,6 @@ class PlanOptions(ScheduleOptions, ReadingOptions, LedgerOptions):
         return values
 
     @model_validator(mode="after")
-    def _cap_needs_a_column(self) -> Self:
-        if self.data and self.max_per_annotator and not self.annotator_column:
-            raise ValueError("--max-per-annotator needs --annotator-column")
-        return self
-
-    @model_validator(mode="after")
     def _options_suit_the_input(self) -> Self:
         if (given := self.given("model", "gpu_memory", "revision", "workers")) and not (self.model and self.gpu_memory):
             raise ValueError(f"{flag(given[0])} needs {'--gpu-memory' if self.model else '--model'}")
@@ -78,7 +73,7 @@ class PlanOptions(ScheduleOptions, ReadingOptions, LedgerOptions):
             raise ValueError("--rows is required, or else the data")
         if self.data and (given := self.given("rows", "annotators")):
             raise ValueError(f"{flag(given[0])} is counted from the data; give one or the other")
-        reading = (name for name in ReadingOptions.model_fields if name != "max_per_annotator")
+        reading = (name for name in self.private_only() if name != "max_per_annotator")
         if self.rows and (given := self.given("epsilons", *reading)):
             raise ValueError(f"{flag(given[0])} is for a forecast from data, not from --rows")
         if bool(self.epsilon) == bool(self.epsilons):

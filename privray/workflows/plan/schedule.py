@@ -60,7 +60,7 @@ def _dp_sgd_advice(options: PlanOptions, mechanism: dp_sgd.DpSgdPlan) -> Iterato
     if options.annotators:
         yield "Each sampled annotator gives one pair a step, so no --max-per-annotator is needed."
     else:
-        yield "If people gave several rows, --annotator-column protects all of a person's; --annotators shows its cost."
+        yield "If the data says who voted, ε covers all of a person's rows; --annotators shows what that costs."
 
 
 def _central(options: PlanOptions) -> dict[str, Any]:
@@ -148,6 +148,6 @@ def _vote_advice(options: PlanOptions, effective: float, with_privdpo: float) ->
     if effective < _FEW_VOTES:
         yield f"The worth of {effective:,.0f} votes is too little for any but a very plain preference. Add rows or ε."
     yield (
-        f"To protect all of a person's votes, give --annotator-column with --max-per-annotator {best_cap(options)}, "
-        "the cap that keeps the most information at this ε."
+        f"If the data says who voted, ε covers each person, and --max-per-annotator {best_cap(options)} keeps the most "
+        "information at this ε."
     )

@@ -1,172 +1,316 @@
-"""`privray release --extend`: a new edition of a release, in which only new rows meet the coins."""
+"""A new edition of a release, in which only new rows meet the coins."""
 
-from dataclasses import replace
+import hashlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from privray.artifacts.charging import sample_of
-from privray.artifacts.releases import Release
+from privray.artifacts.charging import contents_of, earlier_charges
+from privray.artifacts.releases import Release, releases_at_hand
 from privray.artifacts.signing import signer_after
-from privray.artifacts.specs import record_source
-from privray.artifacts.vote_index import open_index, rows_folder
-from privray.data import exposure
+from privray.artifacts.specs import record_reuse
+from privray.artifacts.vote_index import VoteIndex, open_index, rows_folder
 from privray.data.columns import NO_PROMPT, normal_path, parse_columns
 from privray.data.pair_files import PAIRS, write_pairs
-from privray.data.row_hashes import read_hashes
-from privray.data.selection import History, PrivatePairs
-from privray.ledger.accounts import Charge
+from privray.data.selection import PrivatePairs
+from privray.data.snapshot import Snapshot, is_among, joint_keys
+from privray.data.votes import parse_vote_values
 from privray.ledger.opening import AnyLedger, open_ledger
-from privray.ledger.samples import DataSample
-from privray.mechanisms.votes.extension import MAY_BE_OLD, Edition, extend
+from privray.mechanisms.votes.extension import ALIAS, MAY_BE_OLD, Edition, Released, extend
 from privray.mechanisms.votes.randomized_response import MECHANISM, VotePlan
 from privray.privacy.coins import Coins
-from privray.privacy.receipt import Receipt
-from privray.runtime.console import say, warn
+from privray.privacy.receipt import Receipt, Sign
+from privray.runtime.console import say
 from privray.runtime.errors import InputError
-from privray.runtime.locations import locate, make_folder
-from privray.runtime.storage import replaced, staged
+from privray.runtime.locations import locate
+from privray.runtime.storage import staged
 from privray.workflows.inputs import PrivateData, open_input, report_selection
-from privray.workflows.options import ReadingOptions, flag
+from privray.workflows.options import NO_COLUMN, SpendingOptions, flag
 from privray.workflows.release import publishing
 from privray.workflows.release.options import ReleaseOptions
 
 
-def publish_extension(options: ReleaseOptions, out: Path, temporary: Path, coins: Coins | None) -> Receipt:
+class MismatchError(InputError):
+    """The data is not read as it was first released. `as_released` has the options that would read it so."""
+
+    def __init__(self, message: str, as_released: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.as_released = as_released
+
+
+@dataclass(frozen=True)
+class Extension:
+    """An edition that has passed every check, and of which nothing is stored yet."""
+
+    data: PrivateData[Any]
+    index: VoteIndex
+    edition: Edition
+    ledger: AnyLedger
+    sign: Sign | None
+
+
+def plan_of(receipt: Receipt) -> VotePlan:
+    return VotePlan.from_parameters(receipt.epsilon or 0, receipt.parameters)
+
+
+def extend_named_release(options: ReleaseOptions, out: Path, temporary: Path, coins: Coins | None) -> Receipt:
+    """Carry out `--extend`. Whatever is not given is as it was for the first edition."""
     assert options.extend
     earlier, ledger = Release.open(locate(options.extend)), open_ledger(options.ledger, create=False)
     earlier.refuse_if_central("extended")
-    with open_index(earlier, ledger) as index:
-        options, plan = _inherit(options, earlier, index.settings), earlier.plan
-        data = open_input(options)
+    if earlier.receipt.mechanism != MECHANISM or earlier.receipt.parents:
+        raise InputError(
+            f"{earlier.folder} is derived or synthetic; give the release that was paid for, or its latest edition. You "
+            "can then derive from the result for free"
+        )
+
+    charge = ledger.charge(earlier.receipt.charge_id)
+    with open_index(earlier.receipt, [earlier, *(releases_at_hand(charge, ledger) if charge else [])], ledger) as index:
+        data = open_input(_inherit(options, earlier, index))
         if not isinstance(data, PrivateData):
             raise InputError(f"--extend takes a new export of the private data, but {data.folder} is a release")
-        if data.reader.shape.is_thumbs != plan.is_thumbs:
-            then, now = ("thumbs", "pairs") if plan.is_thumbs else ("pairs", "thumbs")
-            raise InputError(f"{earlier.folder} holds {then}, and this export has {now}; release it on its own")
-        past = index.released()
-        data = replace(data, reader=replace(data.reader, released=frozenset(past.rows["text"].tolist())))
-        snapshot = data.snapshot_without_forgotten(ledger, options.account, temporary)
-        # What to leave out depends on what is out already, so all but the copies are matched.
-        whole = PrivatePairs(snapshot, ~snapshot.copies, {}, History.none(len(snapshot.index)))
-        publishing.require_no_ties(whole, plan)
-        if options.id_column is None:
-            _require_scrubbed_alike(earlier, whole)
-        make_folder(ids := temporary / "ids")
-        positions = write_pairs(whole, np.zeros(len(whole.kept), np.bool_), temporary / PAIRS, ids)
-        export = read_hashes(temporary / PAIRS, ids)
-        rules = {"by_id": options.id_column is not None, "drop_quoting_rows": options.drop_quoting_rows}
-        edition = extend(snapshot, positions, export, past, plan, coins or Coins(), **rules)
-        pairs, new_pairs = edition.pairs, len(edition.added.rows)
-        _require_same_columns(options, index.settings, edition)
-        _require_same_prompts(data, index.config(), edition)
-        sample = sample_of(snapshot, pairs.kept & ~pairs.history.released)
-        _require_unreleased(sample, ledger, earlier.receipt.account)
-        content = export.rows[pairs.kept[positions]].tobytes() + export.exact_ids[pairs.kept[positions]].tobytes()
-        # A killed extension may have come as far as the ledger. It is finished, and not made again.
-        repeated = None if new_pairs else index.repeated(content, out)
-        charge, new_pairs = repeated or (index.add(edition.added, MECHANISM, out, content, sample), new_pairs)
+        try:
+            data = as_first_released(data, index, is_asked_for=True)
+        except MismatchError as error:
+            raise InputError(f"{earlier.folder} cannot be extended so: {error}") from None
 
-    report_selection(pairs, is_public=True)
-    exposed = exposure.reported(pairs.exposed_rows())
-    _warn_of_lost_rows(edition, earlier, out)
-    balance = ledger.balance(charge.account)
-    say(f"{new_pairs:,} of them are new. Nothing is charged, so account {charge.account!r} still stands at {balance}.")
-    with staged(out) as stage:
-        with replaced(rows_folder(earlier.receipt.charge_id, charge.id)) as ids:
-            write_pairs(pairs, edition.second_won, stage / PAIRS, ids)
-        counts = {"pairs": len(pairs), "new_pairs": new_pairs} | exposure.as_parameters(exposed)
-        receipt = edition_receipt(earlier, charge, counts, replace(plan, ties="drop") if snapshot.lacks_ties else plan)
+        snapshot = data.snapshot_without_forgotten(ledger, earlier.receipt.account, temporary)
         sign = signer_after(earlier.folder, options.ledger, out)
-        return publishing.finish(stage, receipt, options, record_source(charge.id, data.locations, pairs), sign)
-
-
-def _require_same_columns(options: ReleaseOptions, settings: dict[str, Any], edition: Edition) -> None:
-    """A column may be renamed, but only released rows can show that it still holds the same names."""
-    for name in ("id_column", "annotator_column"):
-        now, then = getattr(options, name), settings[name]
-        if now and then and normal_path(now) != normal_path(then) and not edition.recognised:
-            raise InputError(
-                f"the first release had {flag(name)} {then}, and the column {now} matches no released row, so a vote "
-                "could be randomized twice; give the same column, or export the released rows too"
-            )
-
-
-def _require_same_prompts(data: PrivateData, config: dict[str, Any], edition: Edition) -> None:
-    """Prompts may have been released as the responses' first words, so that every row now has another text."""
-    then = parse_columns(config["columns"]) if config.get("columns") else {}
-    is_named_now = (data.reader.mapping or {}).get("prompt", NO_PROMPT) != NO_PROMPT
-    if config and is_named_now and then.get("prompt", NO_PROMPT) == NO_PROMPT and not edition.recognised:
-        raise InputError(
-            "the earlier release named no prompt column, and with one, this export matches none of its rows, so a "
-            "vote could be randomized twice; export the released rows too, give --columns prompt=none, or pay for a "
-            "new release"
+        return publish(
+            prepare(data, snapshot, index, ledger, temporary, coins, sign), out, temporary, coins, data.options
         )
 
 
-def _require_unreleased(sample: DataSample, ledger: AnyLedger, account: str) -> None:
-    for charge in ledger.charges_on(b"new rows", sample, any_row=True, latest=True):
-        if charge.account != account and charge.mechanism == MECHANISM:
-            raise InputError(
-                f"some new rows of this export were released already, on account {charge.account}, and would be "
-                "randomized twice; leave them out, and give `align` both releases"
-            )
-
-
-def _warn_of_lost_rows(edition: Edition, earlier: Release, out: Path) -> None:
-    cure = f"export all the rows, with the ids and names that they had, and extend {out} again, which is free"
-    if lost := edition.missing:
-        warn(f"{lost:,} released rows are not in this export, so {out} lacks them. To keep them, {cure}.")
-    if unsure := edition.pairs.dropped.get(MAY_BE_OLD):
-        warn(
-            f"{unsure:,} rows were left out, because each has the text of a released row that is now missing, and may "
-            f"be that row. To keep them, {cure}."
-        )
-    if not edition.recognised:
-        warn(
-            f"No row of this export is in {earlier.folder}. If it does hold old votes, under other ids, text or "
-            f"--columns, they have been randomized twice: delete {out} and share none of it."
-        )
-
-
-def edition_receipt(earlier: Release, extension: Charge, parameters: dict[str, Any], plan: VotePlan) -> Receipt:
-    """It names the first charge, which paid for every edition."""
-    paid = earlier.receipt.model_dump(include={"account", "charge_id", "charged"})
-    scrubbed = {"scrubbed": True} if "scrubbed" in earlier.receipt.parameters else {}
-    return Receipt(**publishing.claims(plan, parameters | scrubbed | {"edition": extension.id}), **paid)
-
-
-def _require_scrubbed_alike(earlier: Release, pairs: PrivatePairs) -> None:
-    """Scrubbing changes the text by which a row is known."""
-    if (was_scrubbed := "scrubbed" in earlier.receipt.parameters) != pairs.snapshot.is_scrubbed:
-        then, now = ("scrubbed", "is not") if was_scrubbed else ("unscrubbed", "is scrubbed")
-        raise InputError(
-            f"{earlier.folder} began with {then} data and this export {now}, so old votes could look new and be "
-            "randomized twice; prepare each export as the first was, or pay for a new release"
-        )
-
-
-def _inherit(options: ReleaseOptions, earlier: Release, settings: dict[str, Any]) -> ReleaseOptions:
-    plan = earlier.plan
-    fixed = {
+def _inherit(options: ReleaseOptions, earlier: Release, index: VoteIndex) -> ReleaseOptions:
+    plan, settings = earlier.plan, vars(index.settings)
+    if options.epsilon not in (None, plan.epsilon):
+        raise InputError(f"{earlier.folder} has --epsilon {plan.epsilon}, which an extension cannot change")
+    usual = {name: settings[name] for name in ("id_column", "annotator_column", "drop_quoting_rows", "repeats")}
+    if not options.given("vote_values", "good_from"):
+        usual |= {"good_from": settings["good_from"]}
+    usual |= {
         "epsilon": plan.epsilon,
         "account": earlier.receipt.account,
         "max_per_annotator": plan.max_per_annotator,
         "ties": plan.ties,
         "already_randomized": plan.by_collector,
     }
-    for name in options.given(*fixed):
-        if getattr(options, name) != fixed[name]:
-            raise InputError(f"{earlier.folder} has {flag(name)} {fixed[name]}, which an extension cannot change")
-    usual = {name: value for name, value in settings.items() if name in ReadingOptions.model_fields and value}
-    usual |= {"good_from": 0} if settings.get("good_from") == 0 else {}
-    usual |= {} if settings["by_id"] else {"id_column": None}
-    options = options.model_copy(update=usual | options.model_dump(include=set(options.given(*usual))) | fixed)
-    if settings["by_id"] and not options.id_column:
-        raise InputError(f"{earlier.folder} identifies its rows by id; give --id-column")
-    if bool(options.annotator_column) != bool(plan.max_per_annotator):
-        raise InputError(
-            f"{earlier.folder} was released with{'' if plan.max_per_annotator else 'out'} --annotator-column"
+    if not plan.max_per_annotator:
+        if options.annotator_column not in (None, NO_COLUMN) and options.protect != "row":
+            raise InputError(f"{earlier.folder} was released without --annotator-column, and protects each row alone")
+        usual["protect"] = "row"
+    given = options.model_dump(include=set(options.given(*usual)))
+    return options.model_copy(update=usual | given | {"extend": str(earlier.folder)})
+
+
+def as_first_released(data: PrivateData[Any], index: VoteIndex, *, is_asked_for: bool) -> PrivateData[Any]:
+    """Require the reading options of the first edition. Other ones may be meant to mend a mistake in it.
+
+    Whoever asks for an extension wants the released votes, so their export may name its columns otherwise.
+    """
+    options, settings, plan = data.options, index.settings, plan_of(index.receipt)
+    if data.is_thumbs != plan.is_thumbs:
+        then, now = ("thumbs", "pairs") if plan.is_thumbs else ("pairs", "thumbs")
+        raise InputError(f"that release holds {then}, and this export has {now}; release it on its own")
+
+    # By its flag: what the release had, and whether this is the same.
+    comparisons: dict[str, tuple[Any, bool]] = {
+        "account": (index.receipt.account, options.account in (None, index.receipt.account)),
+        "epsilon": (plan.epsilon, options.epsilon <= plan.epsilon),
+        "protect": ("person" if plan.max_per_annotator else "row", options.by_person == bool(plan.max_per_annotator)),
+        "max_per_annotator": (plan.max_per_annotator, options.annotator_cap == plan.max_per_annotator),
+        "ties": (
+            plan.ties,
+            options.ties == plan.ties or (plan.ties == "drop" and "scrubbed" in index.receipt.parameters),
+        ),
+        "already_randomized": (
+            plan.by_collector or None,
+            bool(getattr(options, "already_randomized", 0)) == plan.by_collector,
+        ),
+        "good_from": (settings.good_from, options.good_from == settings.good_from),
+        "vote_values": (
+            settings.vote_values,
+            parse_vote_values(options.vote_values) == parse_vote_values(settings.vote_values),
+        ),
+        "columns": (settings.columns, is_asked_for or _mapping(options.columns) == _mapping(settings.columns)),
+    }
+    if plan.max_per_annotator and options.by_person and not is_asked_for:
+        comparisons["annotator_column"] = (settings.annotator_column, _is_same_column(data, settings.annotator_column))
+    if differing := {name: then for name, (then, is_same) in comparisons.items() if not is_same}:
+        name, then = next(iter(differing.items()))
+        had = (
+            f"no {flag(name)}"
+            if then is None
+            else f"{flag(name)} {then:g}"
+            if isinstance(then, float)
+            else f"{flag(name)} {then}"
         )
-    return options.model_copy(update={"extend": str(earlier.folder)})
+        if "protect" in differing and plan.max_per_annotator:
+            differing["annotator_column"] = settings.annotator_column
+        raise MismatchError(f"that release has {had}, which an extension cannot change", differing)
+
+    inherited = {"repeats": options.repeats or settings.repeats, "ties": plan.ties}
+    return replace(data, options=options.model_copy(update=inherited))
+
+
+def _mapping(columns: str | None) -> dict[str, list[str]]:
+    return parse_columns(columns) if columns else {}
+
+
+def _is_same_column(data: PrivateData[Any], column: str | None) -> bool:
+    return data.reader.annotator_column == normal_path(column or "")
+
+
+def prepare(
+    data: PrivateData[Any],
+    snapshot: Snapshot,
+    index: VoteIndex,
+    ledger: AnyLedger,
+    temporary: Path,
+    coins: Coins | None,
+    sign: Sign | None,
+) -> Extension:
+    plan, past, aliases = plan_of(index.receipt), index.released(), np.empty(0, ALIAS)
+    is_respelt = False
+    if index.settings.first_formats or _may_have_had_less(past, snapshot):
+        # Its rows may hold text as it was read then, which only the reader can tell.
+        aliases = index.aliases_at_hand(temporary) if index.settings.first_formats else aliases
+        texts = frozenset([*past.rows["text"].tolist(), *aliases["text"].tolist()])
+        reader = replace(data.reader, released=texts, forgotten=snapshot.forgotten)
+        snapshot = replace(data, reader=reader).snapshot(temporary)
+        spelt_alike = np.array(snapshot.aliases, ALIAS)
+        exported = aliases["text"][is_among(aliases["text"], snapshot.keys["text"])]
+        is_respelt = not is_among(exported, spelt_alike["text"]).all()
+        aliases = np.concatenate([aliases, spelt_alike])
+        past = past.with_aliases(aliases).respelt(snapshot.numbered_people)
+
+    publishing.require_no_ties(snapshot, plan)
+    if not (snapshot.keys["id"].all() and past.rows["any_case_id"].all()):
+        _require_scrubbed_alike(index.receipt, snapshot)
+    edition = extend(snapshot, past, plan, data.rules, coins or Coins())
+    edition = replace(edition, added=replace(edition.added, aliases=aliases))
+
+    if is_respelt and edition.is_new.any() and len(unknown := index.without_aliases(past)):
+        raise InputError(
+            f"this export spells released rows otherwise, and {len(unknown):,} more are known only as they were spelt "
+            "then, so they could be randomized twice; give --extend the newest edition, or keep the earlier spelling"
+        )
+    data.settle_doubts(edition.pairs, is_paying=False)
+    _require_same_people(data, index, edition)
+    _require_same_prompts(data, index, edition)
+    _require_unpaid_elsewhere(edition, index.receipt, ledger)
+    return Extension(data, index, edition, ledger, sign)
+
+
+def _may_have_had_less(past: Released, snapshot: Snapshot) -> bool:
+    """Whether rows that look new may have been released without their tools, reasoning or history."""
+    now, then = snapshot.keys["text"], past.rows["text"]
+    return not (is_among(now[snapshot.traits["has_legacy"]], then).all() or is_among(then, now).all())
+
+
+def _require_scrubbed_alike(receipt: Receipt, snapshot: Snapshot) -> None:
+    """Scrubbing changes the text by which a row is known."""
+    if (was_scrubbed := "scrubbed" in receipt.parameters) != snapshot.is_scrubbed:
+        then, now = ("scrubbed", "is not") if was_scrubbed else ("unscrubbed", "is scrubbed")
+        raise InputError(
+            f"that release began with {then} data and this export {now}, so old votes could look new and be "
+            "randomized twice; prepare each export as the first was"
+        )
+
+
+def _require_same_people(data: PrivateData[Any], index: VoteIndex, edition: Edition) -> None:
+    """A column may be renamed, but only released rows can show that it still holds the same names."""
+    then = index.settings.annotator_column
+    if not data.options.by_person or _is_same_column(data, then):
+        return
+    is_still_there = normal_path(then or "").partition(".")[0] in edition.pairs.snapshot.columns
+    if is_still_there or not edition.recognised or MAY_BE_OLD in edition.pairs.dropped:
+        raise InputError(
+            f"the first release had --annotator-column {then}, and the column {data.options.annotator_column} may name "
+            "people otherwise, so someone could pass their cap; give the same column"
+        )
+
+
+def _require_same_prompts(data: PrivateData[Any], index: VoteIndex, edition: Edition) -> None:
+    """With other columns, every row may have another text than it was released with."""
+    then, now = _mapping(index.settings.columns), data.reader.mapping or {}
+    if then != now and not edition.recognised and now.get("prompt") != NO_PROMPT:
+        raise InputError(
+            "the earlier release had other --columns, and with these, this export matches none of its rows, so a "
+            "vote could be randomized twice; export the released rows too, or give the same --columns"
+        )
+
+
+def _require_unpaid_elsewhere(edition: Edition, receipt: Receipt, ledger: AnyLedger) -> None:
+    """New rows are free only if no other release has tossed them, and no other account has counted them."""
+    if not edition.is_new.any():
+        return
+    for charge in earlier_charges(ledger, edition.pairs.snapshot, edition.is_new, latest=False):
+        is_another_release = charge.mechanism == MECHANISM and receipt.charge_id not in (charge.id, charge.extends)
+        if charge.account != receipt.account or is_another_release:
+            raise InputError(
+                f"some new rows of this export were {'released' if is_another_release else 'paid for'} already, on "
+                f"account {charge.account}, and would cost ε twice; leave them out"
+            )
+
+
+def content_of(pairs: PrivatePairs, ledger: AnyLedger) -> str:
+    """Tell an edition from any other: by its rows, by how they are cut into files, and by who had been forgotten."""
+    index, keys = pairs.snapshot.index, pairs.snapshot.keys
+    rows = np.sort(joint_keys(index["high"], index["low"], keys["id"], keys["person"])[pairs.kept])
+    beside = (
+        int(index["lengths"].sum(dtype=np.int64)),
+        sorted(pairs.snapshot.forgotten.people),
+        len(ledger.erasures()),
+    )
+    return hashlib.sha256(rows.tobytes() + repr(beside).encode()).hexdigest()
+
+
+def publish(extension: Extension, out: Path, temporary: Path, coins: Coins | None, options: SpendingOptions) -> Receipt:
+    """Enter the edition in the index and the ledger, and make it appear at `out`, derived if ε is smaller."""
+    data, index, edition, ledger = extension.data, extension.index, extension.edition, extension.ledger
+    pairs, first, new_pairs = edition.pairs, index.receipt, len(edition.added.rows)
+
+    ledger.list_data(contents_of(pairs.snapshot), extends=first.charge_id)
+    content = content_of(pairs, ledger)
+    if not new_pairs and (same := index.edition_with(content)):
+        # A killed extension may have come as far as the ledger. It is finished, and not made again.
+        edition_id, new_pairs = same.id, same.new_pairs if same.output == str(out) else 0
+    else:
+        edition_id = index.add(edition.added, MECHANISM, out, content)
+    _report(edition, first, new_pairs, ledger)
+
+    plan = plan_of(first)
+    counts = publishing.counts_of(pairs, plan, edition.most_votes) | {"new_pairs": new_pairs}
+    receipt = edition_receipt(
+        first, edition_id, counts, replace(plan, ties="drop") if pairs.snapshot.lacks_ties else plan
+    )
+    is_derived = options.epsilon is not None and options.epsilon < plan.epsilon
+    with staged(out) as stage:
+        with publishing.names_kept(data, rows_folder(first.charge_id, edition_id)) as ids:
+            write_pairs(pairs, edition.second_won, (temporary if is_derived else stage) / PAIRS, ids)
+        if is_derived:
+            receipt = publishing.derive(temporary / PAIRS, receipt, options, coins, stage)
+        reference = record_reuse(edition_id, data.locations, pairs)
+        return publishing.finish(stage, receipt, options, reference, extension.sign)
+
+
+def _report(edition: Edition, first: Receipt, new_pairs: int, ledger: AnyLedger) -> None:
+    report_selection(edition.pairs, is_public=True)
+    if new_pairs:
+        say(f"{new_pairs:,} of them are new, and extend an earlier release. The others keep their released votes.")
+    else:
+        say("All of them were released before, and keep their released votes.")
+    say(f"Nothing is charged, so account {first.account!r} still stands at {ledger.balance(first.account)}.")
+    if edition.missing:
+        say(f"{edition.missing:,} released rows are not in this export. They return, free, if you export all the rows.")
+
+
+def edition_receipt(first: Receipt, edition: str, parameters: dict[str, Any], plan: VotePlan) -> Receipt:
+    """It names the first charge, which paid for every edition."""
+    paid = first.model_dump(include={"account", "charge_id", "charged"})
+    notes: dict[str, Any] = {"scrubbed": True} if "scrubbed" in first.parameters else {}
+    notes |= {} if edition == first.charge_id else {"edition": edition}
+    return Receipt(**publishing.claims(plan, parameters | notes), **paid)

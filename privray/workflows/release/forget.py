@@ -1,82 +1,68 @@
-"""`privray forget`: a release without some annotators' rows, and the list of what still holds them."""
+"""`privray forget`: record an erasure, list what still holds those people, and write a release without them."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from privray.artifacts.charging import sample_of
-from privray.artifacts.releases import Release, summary
+from privray.artifacts.erasure import forgotten_in
+from privray.artifacts.releases import Release, holds_pairs, releases_at_hand, summary
 from privray.artifacts.signing import signer_after
-from privray.artifacts.vote_index import open_index, rows_folder
+from privray.artifacts.vote_index import NoIndexError, open_index, people_in, rows_folder
 from privray.data import exposure
-from privray.data.identity import person_hashes
+from privray.data.identity import as_number, person_hashes
 from privray.data.pair_files import PAIRS, part_files, read_parquet, write_parquet
+from privray.data.snapshot import Mask
 from privray.ledger import erasures
 from privray.ledger.accounts import Charge, State
-from privray.ledger.opening import open_ledger
-from privray.ledger.samples import DataSample
+from privray.ledger.opening import AnyLedger, open_ledger
 from privray.mechanisms.votes.extension import Released
-from privray.mechanisms.votes.randomized_response import MECHANISM
-from privray.privacy.receipt import has_receipt, read_receipt
-from privray.reports.pages import write_release_pages
+from privray.mechanisms.votes.randomized_response import MECHANISM, MOST_VOTES
+from privray.privacy.receipt import Receipt, has_receipt, read_receipt, require_unedited
+from privray.reports.pages import write_erasure_page, write_release_pages
 from privray.runtime.errors import InputError
 from privray.runtime.home import claim
 from privray.runtime.locations import locate, make_folder
 from privray.runtime.storage import is_occupied, output_path, replaced, require_free, staged
-from privray.workflows.inputs import PrivateData
-from privray.workflows.options import ReadingOptions
 from privray.workflows.release.extending import edition_receipt
 from privray.workflows.release.options import ForgetOptions
 
 
 def run(options: ForgetOptions) -> dict[str, Any]:
-    out, earlier = output_path(options.out), Release.open(locate(options.release))
-    earlier.refuse_if_central("edited to forget anyone", "delete it and its models, and release the other rows again")
-    root, ledger = earlier.receipt.charge_id, open_ledger(options.ledger, create=False)
-    if earlier.receipt.mechanism == MECHANISM and not earlier.receipt.parameters.get("max_per_annotator"):
-        raise InputError(
-            f"{earlier.folder} has no annotators, as it was made without --annotator-column; leave the person's rows "
-            "out of the export, and use --extend"
-        )
-    people = np.array([person_hashes(name)[0] for name in options.annotator], "S16")
-    with claim(out), open_index(earlier, ledger) as index:
-        repeated = index.repeated(np.sort(people).tobytes(), out)
-        is_finished = repeated and has_receipt(out) and erasures.edition_of(read_receipt(out)) == repeated[0].id
+    out, folder, ledger = output_path(options.out), locate(options.release), open_ledger(options.ledger, create=False)
+    paid, release = _open(folder)
+    people = sorted({person_hashes(name)[0] for name in options.annotator})
+    content = hashlib.sha256(erasures.edition_of(paid).encode() + np.array(people, "S16").tobytes()).hexdigest()
+    charge = ledger.charge(paid.charge_id)
+    at_hand = [*filter(None, [release]), *(releases_at_hand(charge, ledger) if charge else [])]
+
+    with claim(out), open_index(paid, at_hand, ledger) as index:
+        if not index.settings.annotator_column:
+            raise InputError(
+                f"{folder} has no annotators, as its data did not say who voted; leave the person's rows out of the "
+                "export, and start again from that"
+            )
+        # A killed erasure may have come as far as the ledger. It is finished, and not made again.
+        same = index.edition_with(content, out)
+        is_finished = same and has_receipt(out) and erasures.edition_of(read_receipt(out)) == same.id
+        kept = _rows_to_keep(release, people, ledger) if release else None
         if not is_finished:
             require_free(out)
-        hashes = index.hashes()
-        past = index.released().respelt({*options.annotator, *hashes.annotators})
-        if not np.isin(people, past.rows["person"]).all():
-            raise InputError("--annotator names someone with no row in any edition of this release; check the id")
-        kept = ~np.isin(hashes.rows["person"], np.concatenate([people, past.forgotten]))
-        if not kept.any():
-            raise InputError(
-                f"{earlier.folder} has no other annotator's rows, so nothing would be left; delete it instead"
+            holders = _who_holds(options.annotator, paid, ledger)
+            edition = (
+                same.id
+                if same
+                else index.add(Released(forgotten=np.array(people, "S16")), erasures.MECHANISM, out, content)
             )
-        if not is_finished:
-            snapshot = PrivateData.open([str(earlier.pairs)], ReadingOptions.parse()).snapshot(None)
-            elsewhere = ledger.charges_on(snapshot.text_digest(), sample_of(snapshot), any_row=True)
-            record = _who_holds(people, [*ledger.account(earlier.receipt.account).charges, *elsewhere])
-            erasure = (
-                Released(forgotten=people),
-                erasures.MECHANISM,
-                out,
-                np.sort(people).tobytes(),
-                DataSample(0, []),
-            )
-            charge = repeated[0] if repeated else index.add(*erasure)
-            record = {name: [one for one in editions if one != charge.id] for name, editions in record.items()}
+            record = {name: [one for one in editions if one != edition] for name, editions in holders.items()}
             with staged(out) as stage:
-                _copy_rows(earlier.pairs, stage / PAIRS, kept)
-                with replaced(rows_folder(root, charge.id)) as ids:
-                    _copy_rows(rows_folder(root, erasures.edition_of(earlier.receipt)), ids, kept)
-                # Fewer rows expose no more than all of them did.
-                exposed = exposure.as_parameters(exposure.from_parameters(earlier.receipt.parameters))
-                counts = {"pairs": int(kept.sum()), **exposed, "erasure": record}
-                receipt = edition_receipt(earlier, charge, counts, earlier.plan)
-                write_release_pages(stage, receipt.with_totals())
-                receipt.seal(stage, sign=signer_after(earlier.folder, options.ledger, out))
+                if release and kept is not None:
+                    receipt = _write_edition(release, kept, edition, record, stage)
+                else:
+                    receipt = _write_record(paid, edition, record, stage)
+                receipt.seal(stage, sign=signer_after(folder, options.ledger, out))
+
     receipt, signed = read_receipt(out), ledger.receipts()
     lists = {
         name: [
@@ -85,31 +71,103 @@ def run(options: ForgetOptions) -> dict[str, Any]:
         ]
         for name, editions in receipt.parameters["erasure"].items()
     }
-    return summary(out, receipt) | {"removed": int((~kept).sum()), **lists}
+    return summary(out, receipt) | {"removed": 0 if kept is None else int((~kept).sum()), **lists}
 
 
-def _who_holds(people: Any, charges: list[Charge]) -> dict[str, list[str]]:
-    """Only releases with an annotator column keep a list of whom they hold."""
-    found: dict[str, list[str]] = {"held_by": [], "may_be_held_by": []}
-    for charge in {charge.id: charge for charge in charges if charge.id and charge.state == State.COMMITTED}.values():
-        names = _annotators(rows_folder(charge.extends or charge.id, charge.id))
-        if not names:
-            found["may_be_held_by"].append(charge.id)
-        elif np.isin(people, np.array([person_hashes(name)[0] for name in names], "S16")).any():
-            found["held_by"].append(charge.id)
-    return found
+def _open(folder: Path) -> tuple[Receipt, Release | None]:
+    """Give the receipt of what paid for a folder, and the folder's release if rows can simply be left out of that."""
+    require_unedited(folder)
+    outer = read_receipt(folder)
+    own = [entry for entry in erasures.own_entries(outer) if entry.charge_id == outer.charge_id]
+    if not own or {"releases", "silos"} & set(outer.parameters):
+        raise InputError(f"{folder} was made from several charges; give the release or the run of one of them")
+    release = Release.open(folder) if holds_pairs(folder) else None
+    is_editable = release and release.receipt.mechanism == MECHANISM and not release.receipt.parents
+    return own[-1], release if is_editable else None
 
 
-def _annotators(ids: Path) -> set[str]:
+def _rows_to_keep(release: Release, people: list[bytes], ledger: AnyLedger) -> Mask:
+    """Leave out these people, and all whom the account or any charge on the same rows has forgotten before."""
+    receipt = release.receipt
+    accounts = {receipt.account, *(charge.account for charge in ledger.charges_beside(receipt.charge_id))}
+    gone = {*people, *forgotten_in(one for one, _ in ledger.erasures() if one.account in accounts).people}
+
+    names = _annotators(rows_folder(receipt.charge_id, erasures.edition_of(receipt)))
+    if len(names) != receipt.parameters["pairs"]:
+        raise NoIndexError(
+            f"the owner's list of who voted in {release.folder} is damaged or missing; copy it from a backup"
+        )
+    kept = np.array([not name or gone.isdisjoint(person_hashes(name)) for name in names])
+    if not kept.any():
+        raise InputError(f"{release.folder} has no other annotator's rows, so nothing would be left; delete it instead")
+    return kept
+
+
+def _who_holds(names: list[str], paid: Receipt, ledger: AnyLedger) -> erasures.Holders:
+    """Only a charge whose data said who voted has a list of whom it holds."""
+    beside = [
+        charge for charge in ledger.charges_beside(paid.charge_id) if charge.id and charge.account != paid.account
+    ]
+    charges = ledger.account(paid.account).charges + beside + [one for c in beside for one in ledger.extensions(c.id)]
+    wanted = {as_number(person_hashes(name)[0]) for name in names}
+
+    holders: erasures.Holders = {"held_by": [], "may_be_held_by": []}
+    unseen = set(wanted)
+    for charge in (charge for charge in charges if charge.state == State.COMMITTED):
+        if people := _people_of(charge):
+            holders["held_by"] += [charge.id] if wanted & people else []
+            unseen -= people
+        elif charge.mechanism != erasures.MECHANISM:
+            holders["may_be_held_by"].append(charge.id)
+    if unseen:
+        raise InputError("--annotator names someone with no row in anything that this account paid for; check the id")
+    return holders
+
+
+def _people_of(charge: Charge) -> set[int]:
+    names = set(filter(None, _annotators(rows_folder(charge.extends or charge.id, charge.id))))
+    if names or charge.extends:
+        return {as_number(person_hashes(name)[0]) for name in names}
+    return set(people_in(charge.id).tolist())
+
+
+def _annotators(ids: Path) -> list[str | None]:
     try:
         files = part_files(ids) if is_occupied(ids) else []
-        return {name for file in files for name in read_parquet(file)["annotator"].unique().to_pylist() if name}
+        return [name for file in files for name in read_parquet(file)["annotator"].to_pylist()]
     except ValueError:
         # An earlier release could leave a file half written.
-        return set()
+        return []
 
 
-def _copy_rows(source: Path, target: Path, kept: Any) -> None:
+def _write_edition(release: Release, kept: Mask, edition: str, record: erasures.Holders, stage: Path) -> Receipt:
+    before = release.receipt
+    _copy_rows(release.pairs, stage / PAIRS, kept)
+    with replaced(rows_folder(before.charge_id, edition)) as ids:
+        _copy_rows(rows_folder(before.charge_id, erasures.edition_of(before)), ids, kept)
+
+    # Fewer rows expose no more than all of them did.
+    counts = {"pairs": int(kept.sum()), **exposure.as_parameters(exposure.from_parameters(before.parameters))}
+    counts |= {name: before.parameters[name] for name in (MOST_VOTES, exposure.UNGUARDED) if name in before.parameters}
+    receipt = edition_receipt(before, edition, counts | {"erasure": record}, release.plan)
+    write_release_pages(stage, receipt.with_totals())
+    return receipt
+
+
+def _write_record(paid: Receipt, edition: str, record: erasures.Holders, stage: Path) -> Receipt:
+    """Where every person affects all of an output, there is no edition without one. The receipt alone is left."""
+    parameters = {name: value for name, value in paid.parameters.items() if name not in ("training", "synthesis")}
+    receipt = Receipt(
+        **paid.model_dump(
+            exclude={"format_version", "created", "parameters", "base_model", "parents", "files", "signature"}
+        ),
+        parameters=parameters | {"pairs": 0, "edition": edition, "erasure": record},
+    )
+    write_erasure_page(stage)
+    return receipt
+
+
+def _copy_rows(source: Path, target: Path, kept: Mask) -> None:
     make_folder(target)
     for part in part_files(source):
         table = read_parquet(part)

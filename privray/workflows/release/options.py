@@ -5,8 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from privray.methods import CENTRAL, METHODS, Method
-from privray.workflows.options import AlsoTakes, Delta, LedgerOptions, Location, SpendingOptions, flag
-from privray.workflows.synth.options import DEFAULT_ENCODER
+from privray.workflows.options import DEFAULT_ENCODER, AlsoTakes, Delta, LedgerOptions, Location, SpendingOptions, flag
 
 
 class ReleaseOptions(SpendingOptions):
@@ -23,7 +22,8 @@ class ReleaseOptions(SpendingOptions):
     )
     extend: Location | None = Field(
         None,
-        description="an earlier release to add to, so that only the new rows are randomized (default: a new release)",
+        description="an earlier release to add to, with its settings, so that only the new rows are randomized "
+        "(default: the one that has any of these rows or people, or else a new release)",
     )
     already_randomized: bool | None = Field(
         None,
@@ -44,6 +44,8 @@ class ReleaseOptions(SpendingOptions):
     def _options_suit_the_method(self) -> Self:
         if self.is_central and (given := self.given("extend", "already_randomized")):
             raise ValueError(f"{flag(given[0])} is for flipped votes; --method central makes a whole new release")
+        if self.extend and self.fresh_coins:
+            raise ValueError("--extend keeps the released votes, and --fresh-coins pays for new ones; give one of them")
         if not self.is_central and (given := self.given(*CENTRAL.own_options)):
             raise ValueError(f"{flag(given[0])} is for --method central, not {self.method}")
         return self
@@ -54,7 +56,7 @@ class ReleaseOptions(SpendingOptions):
 
 
 class ForgetOptions(LedgerOptions):
-    release: Location = Field(description="a release that was made with --annotator-column")
+    release: Location = Field(description="a release, a run or synthetic pairs, whose data said who voted")
     annotator: Annotated[
         list[Annotated[str, Field(pattern=r"\S", coerce_numbers_to_str=True), AlsoTakes(int)]],
         BeforeValidator(lambda value: value if isinstance(value, list) else [value]),

@@ -1,20 +1,18 @@
-"""Make a release of votes appear, with its receipt: a first one, a copy, or one at a smaller ε."""
+"""Make a release of votes appear, with its receipt: what first releases, editions and copies share."""
 
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from privray.artifacts.charging import Payer
-from privray.artifacts.erasure import warn_of_erasures
+from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.releases import SOFT_LABELS, Release
 from privray.artifacts.signing import signer_after
-from privray.artifacts.specs import record_source, write_spec
-from privray.data import exposure
+from privray.artifacts.specs import record_reuse, write_spec
 from privray.data.pair_files import PAIRS
 from privray.data.pairs import Vote
 from privray.data.selection import PrivatePairs
-from privray.mechanisms.votes.randomized_response import MECHANISM, VotePlan, derive_votes, release_votes
+from privray.data.snapshot import Snapshot
+from privray.mechanisms.votes.randomized_response import MECHANISM, VotePlan, derive_votes, public_counts
 from privray.methods.rules import vote_plan
 from privray.models.rewards import REWARDS
 from privray.privacy.coins import Coins
@@ -22,51 +20,36 @@ from privray.privacy.receipt import Cost, Receipt, Sign
 from privray.reports.pages import write_release_pages
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
-from privray.runtime.home import charge_folder
 from privray.runtime.locations import copy_file
 from privray.runtime.storage import copy_folder, replaced, staged
-from privray.workflows.inputs import PrivateData, report_selection
+from privray.workflows.inputs import PrivateData
 from privray.workflows.options import SpendingOptions
 
 
-def require_no_ties(pairs: PrivatePairs, plan: VotePlan) -> None:
-    if plan.by_collector and (pairs.snapshot.index["vote"] == Vote.TIE).any():
+def require_no_ties(snapshot: Snapshot, plan: VotePlan) -> None:
+    if plan.by_collector and (snapshot.index["vote"] == Vote.TIE).any():
         raise InputError(
             "the data has ties, but votes that were randomized never do; check the file, or leave out "
             "--already-randomized"
         )
 
 
-def publish(
-    data: PrivateData, pairs: PrivatePairs, options: SpendingOptions, payer: Payer, coins: Coins | None
+def counts_of(pairs: PrivatePairs, plan: VotePlan, most_votes: int | None = None) -> dict[str, Any]:
+    counts = public_counts(pairs, by_person=plan.max_per_annotator is not None, most_votes=most_votes)
+    return counts | ({"scrubbed": True} if pairs.snapshot.is_scrubbed else {})
+
+
+def names_kept(data: PrivateData[Any], folder: Path) -> AbstractContextManager[Path | None]:
+    """Give the private folder for an edition's row ids and annotators, if the data has either."""
+    return replaced(folder) if data.reader.id_column or data.reader.annotator_column else nullcontext()
+
+
+def publish_again(
+    source: Release, options: SpendingOptions, out: Path, coins: Coins | None, data: str | None = None
 ) -> Receipt:
-    """Charge for the votes, randomize them, and make the release appear at `payer.out`."""
-    report_selection(pairs, is_public=True)
-    plan, exposed = vote_plan(options, pairs), exposure.reported(pairs.exposed_rows())
-    plan = replace(plan, is_thumbs=pairs.snapshot.is_thumbs)
-    require_no_ties(pairs, plan)
-    with (
-        payer.paying(pairs, plan.guarantee, MECHANISM, plan, coins) as (charge, coins),
-        staged(payer.out) as stage,
-    ):
-        reference = record_source(charge.id, data.locations, pairs)
-        has_ids = options.id_column or options.annotator_column
-        with replaced(charge_folder(charge.id) / "rows") if has_ids else nullcontext() as ids:
-            release_votes(pairs, plan, coins, stage / PAIRS, ids)
-        scrubbed = {"scrubbed": True} if pairs.snapshot.is_scrubbed else {}
-        receipt = Receipt(
-            **claims(plan, {"pairs": len(pairs)} | exposure.as_parameters(exposed) | scrubbed),
-            account=charge.account,
-            charge_id=charge.id,
-            charged=Cost.of(charge.cost),
-        )
-        return finish(stage, receipt, options, reference, payer.sign)
-
-
-def publish_again(source: Release, options: SpendingOptions, out: Path, coins: Coins | None) -> Receipt:
-    """Copy a release to `out`, flipping more of its votes if a smaller ε is asked for."""
+    """Copy a release to `out`, flipping more of its votes if a smaller ε is asked for. `data` is what was given."""
     receipt = source.receipt.as_parent()
-    warn_of_erasures(source.folder, [receipt], options.ledger)
+    require_nobody_forgotten(source.folder, [receipt], options.ledger)
     with staged(out) as stage:
         if options.epsilon in (None, receipt.epsilon):
             copy_folder(source.pairs, stage / PAIRS)
@@ -75,16 +58,28 @@ def publish_again(source: Release, options: SpendingOptions, out: Path, coins: C
             if source.soft_labels() is not None:
                 copy_file(source.folder / SOFT_LABELS, stage / SOFT_LABELS)
         else:
-            plan = derive_votes(source.pairs, source.plan, vote_plan(options).epsilon, coins or Coins(), stage / PAIRS)
-            receipt = Receipt(
-                **claims(plan, receipt.parameters),
-                account=receipt.account,
-                charge_id=receipt.charge_id,
-                charged=receipt.charged,
-                parents=[receipt],
-            )
+            receipt = derive(source.pairs, receipt, options, coins, stage)
         say(f"Nothing is charged: this release was paid for at {receipt.charged.guarantee}.")
-        return finish(stage, receipt, options, str(source.folder), signer_after(source.folder, options.ledger, out))
+        return finish(
+            stage, receipt, options, data or str(source.folder), signer_after(source.folder, options.ledger, out)
+        )
+
+
+def publish_copy(
+    source: Release, data: PrivateData[Any], pairs: PrivatePairs, out: Path, options: SpendingOptions
+) -> Receipt:
+    """Give private data the release that was made from just that data before."""
+    say(f"These rows were released before, to {source.folder}, so this is a copy of that release.")
+    return publish_again(source, options, out, None, record_reuse(source.receipt.charge_id, data.locations, pairs))
+
+
+def derive(pairs: Path, parent: Receipt, options: SpendingOptions, coins: Coins | None, stage: Path) -> Receipt:
+    """Write released votes to `stage` at the options' smaller ε, and give their receipt."""
+    before = VotePlan.from_parameters(parent.epsilon or 0, parent.parameters)
+    plan = derive_votes(pairs, before, vote_plan(options).epsilon, coins or Coins(), stage / PAIRS)
+    say(f"The votes are derived from those at ε = {before.epsilon:g}, by flipping more of them.")
+    paid = parent.model_dump(include={"account", "charge_id", "charged"})
+    return Receipt(**claims(plan, parent.parameters), **paid, parents=[parent.with_totals()])
 
 
 def claims(plan: VotePlan, counts: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +88,7 @@ def claims(plan: VotePlan, counts: dict[str, Any]) -> dict[str, Any]:
         "mechanism": MECHANISM,
         "parameters": counts | plan.parameters(),
         "protected": plan.protected(),
-        "not_protected": plan.not_protected(exposure.from_parameters(counts), is_extended="edition" in counts),
+        "not_protected": plan.not_protected(counts),
     }
 
 

@@ -7,17 +7,19 @@ from privray.artifacts.charging import Payer, writing
 from privray.artifacts.releases import Release, summary
 from privray.data.files.sources import absolute
 from privray.ledger.opening import open_ledger
+from privray.mechanisms.votes.randomized_response import MECHANISM
 from privray.privacy.coins import Coins
-from privray.privacy.receipt import read_receipt
+from privray.privacy.receipt import Receipt, read_receipt
+from privray.privacy.worth import as_outcome, hopeless_because
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
 from privray.runtime.storage import is_occupied, output_path, require_free
 from privray.workflows.inputs import open_input
-from privray.workflows.release import central
-from privray.workflows.release.extending import publish_extension
+from privray.workflows.release import central, votes
+from privray.workflows.release.extending import extend_named_release
 from privray.workflows.release.options import ReleaseOptions
-from privray.workflows.release.publishing import publish, publish_again
+from privray.workflows.release.publishing import publish_again
 from privray.workflows.resuming import merged, read_saved, was_written_by
 
 
@@ -28,10 +30,10 @@ def run(options: ReleaseOptions, coins: Coins | None = None) -> dict[str, Any]:
         if options.resume and is_occupied(out):
             _require_same_release(options, out)
             say(f"The release in {out} is finished already.")
-            return summary(out, read_receipt(out))
+            return _result(out, read_receipt(out))
         require_free(out)
         if options.extend:
-            return summary(out, publish_extension(options, out, temporary, coins))
+            return _result(out, extend_named_release(options, out, temporary, coins))
         source = open_input(options)
         if isinstance(source, Release):
             if source.is_synthetic:
@@ -41,10 +43,17 @@ def run(options: ReleaseOptions, coins: Coins | None = None) -> dict[str, Any]:
             receipt = publish_again(source, options, out, coins)
         else:
             payer = Payer(open_ledger(options.ledger), options.account, out, state)
-            payer.precheck(options.privacy_method.rules.cost(options))
-            mechanism = central.publish if options.is_central else publish
-            receipt = mechanism(source, source.read_to_pay_for(payer, temporary), options, payer, coins)
-    return summary(out, receipt)
+            payer.precheck(options.privacy_method.rules.cost(source.options), may_be_free=not options.fresh_coins)
+            snapshot = source.snapshot_without_forgotten(payer.ledger, payer.account, temporary)
+            preparing = central.preparing if options.is_central else votes.preparing
+            with preparing(source, snapshot, payer, temporary, coins) as prepared:
+                receipt = prepared.publish(source.options)
+    return _result(out, receipt)
+
+
+def _result(out: Path, receipt: Receipt) -> dict[str, Any]:
+    # Flipped votes are of use however few they are, since later ones can be added for free.
+    return summary(out, receipt) | as_outcome(hopeless_because(receipt) if receipt.mechanism != MECHANISM else None)
 
 
 def _require_same_release(options: ReleaseOptions, out: Path) -> None:

@@ -66,8 +66,8 @@ def _check(location: str, options: ServeOptions) -> Servable:
     verified = verify.run(VerifyOptions.parse(folder=str(folder), ledger=options.ledger, public_key=options.public_key))
     if problems := verified["problems"]:
         raise InputError(f"{location} fails `privray verify`, so it is not served: {problems[0]}")
-    for warning in verified["warnings"]:
-        warn(f"{location}: {warning}")
+    if erasures := verified["warnings"]:
+        raise InputError(f"{location} is not served. {erasures[0]}")
     receipt = read_receipt(folder)
     if not receipt.is_private and not options.allow_non_private:
         raise InputError(f"{location} is not private, or comes from a model that is not; add --allow-non-private")

@@ -5,7 +5,7 @@ from typing import Any
 
 from privray.ledger.opening import AnyLedger, open_ledger
 from privray.privacy.receipt import Cost, read_receipt, signing_key
-from privray.privacy.risk import best_guess, strongest_total
+from privray.privacy.risk import best_guess
 from privray.reports import sign_off
 from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.locations import is_remote, locate
@@ -21,17 +21,17 @@ def run(options: SignOffOptions) -> dict[str, Any]:
     if any(place in out.parents for run in (folder, folder.parent) for place in _loaded_whole(run)):
         raise InputError("--out would add a file to those that the receipt covers; write the page beside the folder")
     found, receipt = verify.run(options), read_receipt(folder)
-    problems = found["problems"] + sign_off.audit_problems(sign_off.audits_of(str(folder), receipt))
-    checks = sign_off.Checks(
-        signing_key(folder), found["signature_checked"], found["files_checked"], found["problems"], found["warnings"]
-    )
-    write_atomically(out, sign_off.page(receipt, str(folder), checks, _ledger_at_hand(options.ledger)))
-    total = strongest_total(receipt)
+    problems = found["problems"] + sign_off.audit_problems(sign_off.audits_of(str(folder), receipt)) + found["warnings"]
+    checks = sign_off.Checks(signing_key(folder), found["signature_checked"], found["files_checked"], found["problems"])
+    ledger = _ledger_at_hand(options.ledger)
+    write_atomically(out, sign_off.page(receipt, str(folder), checks, ledger))
+
+    total = sign_off.data_total(receipt, ledger)
     return {
         "out": str(out),
         "ok": not problems,
         "problems": problems,
-        "warnings": found["warnings"],
+        "warnings": [],
         "total": total and Cost.of(total).model_dump(mode="json"),
         "best_guess": total and best_guess(total),
     }

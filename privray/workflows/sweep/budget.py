@@ -18,10 +18,10 @@ from privray.workflows.sweep.grid import Grid
 from privray.workflows.sweep.options import SweepOptions
 
 
-def require_budget(grid: Grid, pairs: PrivatePairs | None, options: SweepOptions) -> dict[str, Any]:
-    """Refuse at once a sweep that would run out on the way. Gives what it costs, for the result."""
-    records = pairs.snapshot.records(by_annotator=options.annotator_column is not None) if pairs else 0
-    jobs = grid.paying_jobs()
+def require_budget(grid: Grid, pairs: PrivatePairs | None, options: SweepOptions, free: set[str]) -> dict[str, Any]:
+    """Refuse at once a sweep that would run out on the way. Gives what it costs, less the jobs that are `free`."""
+    records = pairs.snapshot.records(by_annotator=options.by_person) if pairs else 0
+    jobs = [(method, job) for method, job in grid.paying_jobs() if job.out not in free]
     costs = {job.out: method.rules.cost(job, records) for method, job in jobs}
     left = {out: cost for out, cost in costs.items() if not has_receipt(locate(out))}
     found: dict[str, Any] = {"totals": _totals(costs), "still_to_pay": _totals(left)}

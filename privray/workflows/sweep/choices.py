@@ -8,6 +8,7 @@ from typing import Any
 
 from privray.methods import CENTRAL
 from privray.privacy.estimates import mean
+from privray.training.verdict import DAMAGED
 from privray.workflows.sweep.grid import ON_RELEASES, ON_SETS
 
 Row = dict[str, Any]
@@ -22,7 +23,10 @@ def _grouped(runs: list[Row], key: Callable[[Row], Any]) -> list[list[Row]]:
 
 def _best(runs: list[Row]) -> Row:
     """By accuracy, since margins grow with β and the learning rate whether or not a model is right."""
-    return max(runs, key=lambda run: (run["validation"]["reward_accuracy"], run["validation"]["reward_margin"]))
+    sound = [run for run in runs if run.get("verdict") != DAMAGED]
+    return max(
+        sound or runs, key=lambda run: (run["validation"]["reward_accuracy"], run["validation"]["reward_margin"])
+    )
 
 
 def best_on_each_release(runs: list[Row]) -> list[Row]:

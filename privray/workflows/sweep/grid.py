@@ -10,14 +10,14 @@ from privray.methods import CENTRAL, DPPREFSYN, PRIVDPO, Method, Votes, names, t
 from privray.runtime.errors import InputError
 from privray.workflows.align.options import AlignOptions, TrainingOptions
 from privray.workflows.measuring.options import RewardOptions
-from privray.workflows.options import ReadingOptions, flag
+from privray.workflows.options import flag
 from privray.workflows.release.options import ReleaseOptions
 from privray.workflows.sweep.options import RANDOM_REWARD, SweepOptions
 from privray.workflows.synth.options import SynthOptions
 
 ON_RELEASES, ON_SETS = names(Votes.RELEASED), (DPPREFSYN.name, RANDOM_REWARD)
 _UNPROTECTED = names(Votes.UNPROTECTED)
-_SYNTH = {*RewardOptions.model_fields, "prompts", "generator", "candidates", "max_prompts"}
+_SYNTH = {*RewardOptions.model_fields, "prompts", "allow_shared_prompts", "generator", "candidates", "max_prompts"}
 # Options that only some methods take.
 _ONLY_FOR: dict[str, Sequence[str]] = {
     **{name: taking(name) for name in TrainingOptions.model_fields if taking(name)},
@@ -84,7 +84,7 @@ class Grid:
         return self._options.model_dump(include={*self._options.given(*names), "ledger"})
 
     def _private(self, epsilon: float | None) -> dict[str, Any]:
-        return {"data": self._data, "epsilon": epsilon, **self._given(*ReadingOptions.model_fields, "account")}
+        return {"data": self._data, "epsilon": epsilon, **self._given(*self._options.private_only(), "account")}
 
     def _place(self, folder: str, **parts: Any) -> str:
         words = (

@@ -38,10 +38,15 @@ class SweepOptions(JudgingOptions, RewardOptions, AlignOptions):
         [], description="the seeds to repeat each run with, as in 0,1,2 (default: --seed)"
     )
     fresh_coins: bool = Field(
-        False, description="pay for a new release for each seed, so that the intervals cover the privacy noise too"
+        False,
+        description="pay for a new release for each seed, even of rows that were released before, so that the "
+        "intervals cover the privacy noise too",
     )
     prompts: Location | None = Field(
         None, description="a file of public prompts (default: none, but DPPrefSyn needs one)"
+    )
+    allow_shared_prompts: bool = Field(
+        False, description="accept --prompts that the private data has too, because they were public to begin with"
     )
     generator: Location | None = Field(
         None, description="the model that writes DPPrefSyn's responses (default: --model)"

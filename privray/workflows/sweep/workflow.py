@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from privray.artifacts.charging import data_digest
+from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.releases import Release
 from privray.data.selection import PrivatePairs
 from privray.evaluation.samples import Sample
@@ -20,8 +21,9 @@ from privray.runtime.storage import is_occupied, output_path, require_free, stag
 from privray.runtime.tasks import as_they_finish
 from privray.training.launch import train_here
 from privray.training.sinks import require_sinks
+from privray.training.verdict import DAMAGED
 from privray.workflows.align import workflow as align
-from privray.workflows.inputs import open_input, require_pairs
+from privray.workflows.inputs import PrivateData, open_input, require_pairs
 from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.options import JudgingOptions
 from privray.workflows.measuring.slots import slots_for
@@ -32,17 +34,31 @@ from privray.workflows.sweep.budget import require_budget
 from privray.workflows.sweep.grid import Grid, Run
 from privray.workflows.sweep.measures import Measures
 from privray.workflows.sweep.options import SweepOptions
+from privray.workflows.sweep.reuse import free_sources
 from privray.workflows.synth import workflow as synth
 from privray.workflows.synth.options import SynthOptions
 
-SWEEP, FORMAT_VERSION = "sweep.json", 1
+# A sweep of version 1 began before columns were found and text was guarded by default.
+SWEEP, FORMAT_VERSION = "sweep.json", 2
 # These are private, or change nothing that is trained, so they are not recorded and may differ on going on.
-_FREE = {"data", "out", "held_out", "max_pairs", *FREE_ON_RESUME, *JudgingOptions.model_fields} - {"max_new_tokens"}
+_FREE = {"data", "out", "held_out", "max_pairs", *FREE_ON_RESUME, *JudgingOptions.model_fields} - {
+    "max_new_tokens",
+    "fresh_coins",
+}
 
 
 def run(options: SweepOptions) -> dict[str, Any]:
     out, source = output_path(options.out), open_input(options)
     require_pairs(source, "`privray sweep`")
+    if isinstance(source, Release):
+        require_nobody_forgotten(source.folder, [source.receipt], options.ledger)
+    version = read_sweep(out)["format_version"] if is_occupied(out) and (out / SWEEP).exists() else FORMAT_VERSION
+    if isinstance(source, PrivateData):
+        if version < FORMAT_VERSION:
+            began = options.model_copy(update={"drop_quoting_rows": bool(options.drop_quoting_rows)})
+            source = PrivateData.open(options.data, began, first_formats=True)
+        else:
+            options = source.options
     released = source if isinstance(source, Release) else None
     if released and (released.is_synthetic or max(options.epsilons, default=0) > released.plan.epsilon):
         raise InputError(f"{released.folder} can be swept only if it is a release of votes, at its ε or below")
@@ -58,7 +74,10 @@ def run(options: SweepOptions) -> dict[str, Any]:
     with claim(out) as state, scratch() as temporary:
         is_begun = _require_same_sweep(out, settings)
         pairs = None if isinstance(source, Release) else source.read(temporary)
-        plan: dict[str, Any] = {"out": str(out), **require_budget(grid, pairs, options)}
+        free = free_sources(grid, out, options.ledger)
+        if pairs and isinstance(source, PrivateData) and not is_begun:
+            source.settle_doubts(pairs, is_paying=not free)
+        plan: dict[str, Any] = {"out": str(out), **require_budget(grid, pairs, options, free)}
         if options.dry_run:
             return plan | {"dry_run": True, "runs": [run.point | {"out": run.options.out} for run in grid.runs]}
         if pairs:
@@ -72,15 +91,22 @@ def run(options: SweepOptions) -> dict[str, Any]:
         against = measures.write_opponent(base) if measures and measures.judge else None
         if not is_begun:
             with staged(out) as stage:
-                _record(stage, settings, plan)
+                _record(stage, version, settings, plan)
         # A generator can only be checked by starting, so sets come before any release is paid for.
         for job in sorted(grid.sources.values(), key=lambda job: not isinstance(job, SynthOptions)):
+            # The sweep's cost was settled as a whole, so one of its payments is no reason to stop before the next.
+            is_paid_for = job.out not in free and any(job is own for _, own in grid.paying_jobs())
+            job = (
+                job.model_copy(update={"fresh_coins": True})
+                if is_paid_for and (isinstance(job, SynthOptions) or job.is_central)
+                else job
+            )
             synth.run(job) if isinstance(job, SynthOptions) else release.run(job)
         runs = _train_all(grid.runs, slots, measures)
         public = plan | _findings(
             [{key: value for key, value in run.items() if key != "measured"} for run in runs], out
         )
-        _record(out, settings, public)
+        _record(out, version, settings, public)
         write_findings(out / "report.html", "sweep", public, is_private=False)
     if not measures:
         return public
@@ -100,10 +126,8 @@ def read_sweep(folder: Path) -> dict[str, Any]:
     return record
 
 
-def _record(folder: Path, settings: dict[str, Any], found: dict[str, Any]) -> None:
-    write_atomically(
-        folder / SWEEP, json.dumps({"format_version": FORMAT_VERSION, "settings": settings, **found}, indent=2)
-    )
+def _record(folder: Path, version: int, settings: dict[str, Any], found: dict[str, Any]) -> None:
+    write_atomically(folder / SWEEP, json.dumps({"format_version": version, "settings": settings, **found}, indent=2))
 
 
 def _require_same_sweep(out: Path, settings: dict[str, Any]) -> bool:
@@ -111,7 +135,8 @@ def _require_same_sweep(out: Path, settings: dict[str, Any]) -> bool:
         require_free(out)
         return False
     for name, began in read_sweep(out)["settings"].items():
-        if settings.get(name, began) != began:
+        # Version 1 has False where the guards were not asked for.
+        if settings.get(name, began) != began and (began, settings[name]) != (False, None):
             raise InputError(f"the sweep in {out} began with {flag(name)} {began}; name a new --out to change it")
     return True
 
@@ -158,17 +183,24 @@ def _train(run: Run, measures: Measures | None) -> dict[str, Any]:
             "delta": result["delta"],
             "learning_rate": rate,
             "validation": result["validation"],
+            "verdict": result["verdict"]["outcome"],
         }
         return found | ({"measured": measures.of(locate(run.options.out))} if measures else {})
 
 
 def _findings(runs: list[dict[str, Any]], out: Path) -> dict[str, Any]:
     problems = [f"{run['name']} failed: {run['error']}" for run in runs if run["error"]]
+    best = choices.best_on_each_release(runs)
+    problems += [
+        f"{run['name']} is damaged, and so is every other run on its release"
+        for run in best
+        if run["verdict"] == DAMAGED
+    ]
     return {
         "ok": not problems,
         "problems": problems,
         "runs": runs,
-        "best": choices.best_on_each_release(runs),
+        "best": best,
         "curve": choices.curve(runs, "validation"),
         "report": str(out / "report.html"),
     }

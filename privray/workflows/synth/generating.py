@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from privray.artifacts.erasure import warn_of_erasures
+from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.lineage import inherited_limits, inherited_receipts
 from privray.artifacts.signing import signer_after
 from privray.data.pair_files import PAIRS
@@ -65,7 +65,7 @@ class Generation:
             size_pools(find_capacity(), choose_engine(options.engine, options.tensor_parallel), *sizes)
             source = find_model(options.generator, options.revision)
             inherited = inherited_receipts(source)
-            warn_of_erasures(f"model {source.name}", inherited, options.ledger)
+            require_nobody_forgotten(f"model {source.name}", inherited, options.ledger)
             engine = choose_engine(options.engine, options.tensor_parallel, is_adapter=source.base is not None)
 
             from privray.synthesis.local import LocalGenerator

@@ -4,9 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from privray.workflows.options import Count, Delta, Location, Locations, Positive, SpendingOptions
-
-DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+from privray.workflows.options import DEFAULT_ENCODER, Count, Delta, Location, Locations, Positive, SpendingOptions
 
 
 class SynthOptions(SpendingOptions):
@@ -16,6 +14,9 @@ class SynthOptions(SpendingOptions):
         description="private data (files, folders, globs or URIs), or a folder that `synth` or `fit-reward` wrote"
     )
     prompts: Location = Field(description="a file of public prompts, which are published verbatim")
+    allow_shared_prompts: bool = Field(
+        False, description="accept --prompts that the private data has too, because they were public to begin with"
+    )
     generator: Location = Field(
         description="the model that writes responses: a hub name, a model's or a run's folder, or an OpenAI-"
         "compatible URL"

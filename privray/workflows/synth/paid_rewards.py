@@ -1,5 +1,6 @@
 """Rewards that were paid for, and so score any text for free: DPPrefSyn's linear ones, or a reward model."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -74,8 +75,8 @@ class RewardRun:
         if run.unit in (Unit.VOTE, Unit.ANNOTATOR_VOTES):
             limits = ["The text that the reward model was trained on: what it prefers may reveal that text.", *limits]
         parameters: dict[str, Any] = {"reward_model": {"name": self.model.name, "revision": self.model.revision}}
-        if "signal" in run.parameters["training"]:
-            parameters["signal"] = {"z": run.parameters["training"]["signal"]}
+        if (signal := _signal_of(run)) is not None:
+            parameters["signal"] = {"z": signal}
         return Receipt(
             **run.model_dump(include={"unit", "epsilon", "delta", "account", "charge_id", "charged"}),
             mechanism=BY_REWARD_MODEL,
@@ -88,6 +89,16 @@ class RewardRun:
     def scorer(self, seed: int = 0) -> StartScorer:
         training = self.run.parameters["training"]
         return partial(_model_scorer, self.model, training["max_length"], training["precision"])
+
+
+def _signal_of(run: Receipt) -> float | None:
+    """A model that fits a private reward's votes well is no surer of people's than that reward is."""
+    parameters, fit = run.parameters, run.parameters["training"].get("signal")
+    if parameters.get("random_reward"):
+        return 0.0
+    if "signal" in parameters:
+        return min(parameters["signal"]["z"], math.inf if fit is None else fit)
+    return None if "synthesis" in parameters else fit
 
 
 PaidRewards = LinearRewards | RewardRun

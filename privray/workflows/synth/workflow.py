@@ -1,19 +1,23 @@
 """`privray synth`: check everything, publish the rewards, and only then generate, which is free."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from privray.artifacts.charging import Payer, writing
-from privray.artifacts.erasure import warn_of_erasures
+from privray.artifacts.charging import Payer, data_in_turn, writing
+from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.releases import Release, summary
 from privray.artifacts.signing import signer_after
-from privray.artifacts.specs import record_source, write_spec
+from privray.artifacts.specs import record_reuse, record_source, write_spec
+from privray.artifacts.vote_index import index_people
 from privray.data.files.sources import absolute
 from privray.data.prompts import Prompts, prompt_files, read_prompts
+from privray.data.snapshot import Keys
 from privray.ledger.opening import open_ledger
+from privray.mechanisms.dpprefsyn.plan import MECHANISM
 from privray.mechanisms.dpprefsyn.recipes import FEATURES
 from privray.methods import DPPREFSYN
 from privray.models.encoder import Encoder
@@ -21,18 +25,20 @@ from privray.models.rewards import REWARDS, Rewards
 from privray.models.source import find_model, require_model
 from privray.privacy.coins import Coins
 from privray.privacy.receipt import Receipt, Sign, read_receipt
-from privray.runtime.console import say, tell_owner, warn
+from privray.privacy.worth import as_outcome, hopeless_because
+from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
 from privray.runtime.locations import copy_file, is_url, remove_folder
 from privray.runtime.storage import output_path, require_free, staged
 from privray.synthesis.output import SHARDS, ShardStore
 from privray.workflows.inputs import PrivateData, open_input, require_pairs
-from privray.workflows.options import ReadingOptions, flag
+from privray.workflows.options import DEFAULT_ENCODER, flag
+from privray.workflows.release.earlier import same_payment
 from privray.workflows.resuming import is_same_model, merged, read_saved, was_written_by
-from privray.workflows.synth import fit_rewards
+from privray.workflows.synth import fit_rewards, private_prompts
 from privray.workflows.synth.generating import Generation
-from privray.workflows.synth.options import DEFAULT_ENCODER, SynthOptions
+from privray.workflows.synth.options import SynthOptions
 from privray.workflows.synth.paid_rewards import LinearRewards, PaidRewards, RewardRun
 
 
@@ -48,6 +54,7 @@ def run(options: SynthOptions, coins: Coins | None = None) -> dict[str, Any]:
                 say(f"The pairs in {out} are finished already.")
             else:
                 say(f"Going on with the job in {out}, whose rewards are paid for.")
+                require_nobody_forgotten(f"the job in {out}", [read_receipt(out)], options.ledger)
                 rewards = _rewards_of(out, options)
                 Generation.check(options, _prompts(options)).run(out, rewards)
         else:
@@ -56,7 +63,11 @@ def run(options: SynthOptions, coins: Coins | None = None) -> dict[str, Any]:
             generation.run(out, _rewards_of(out, generation.options))
         remove_folder(out / SHARDS)
     receipt = read_receipt(out)
-    return summary(out, receipt) | {"report": str(out / "report.html"), **receipt.parameters["synthesis"]}
+    return (
+        summary(out, receipt)
+        | as_outcome(hopeless_because(receipt))
+        | {"report": str(out / "report.html"), **receipt.parameters["synthesis"]}
+    )
 
 
 def _rewards_of(out: Path, options: SynthOptions) -> PaidRewards:
@@ -90,14 +101,25 @@ def _begin(options: SynthOptions, out: Path, state: Path, coins: Coins | None) -
         require_pairs(source, "`privray synth`")
         if options.random_reward:
             raise InputError("--random-reward reads no data and costs nothing; give it a folder that `synth` wrote")
-        return _fit(source, options, Payer(open_ledger(options.ledger), options.account, out, state), coins)
+        return _fit(source, Payer(open_ledger(options.ledger), options.account, out, state), coins)
+    prompts = _prompts(options)
+    _require_public(prompts, private_prompts.remembered(source.receipt.charge_id), options)
+    return _from_rewards(source, prompts, options, out, str(source.folder))
+
+
+def _require_public(prompts: Prompts, private: Keys, options: SynthOptions) -> None:
+    if not options.allow_shared_prompts:
+        private_prompts.require_public(prompts.conversations, private)
+
+
+def _from_rewards(source: Release, prompts: Prompts, options: SynthOptions, out: Path, data: str) -> Generation:
     plan = DPPREFSYN.rules.plan_of(source.receipt)
-    warn_of_erasures(source.folder, [source.receipt], options.ledger)
+    require_nobody_forgotten(source.folder, [source.receipt], options.ledger)
     for name in ("delta", "recipe", "clusters"):
         if getattr(options, name) not in (None, getattr(plan, name)):
             raise InputError(f"{source.folder} was fitted with {flag(name)} {getattr(plan, name)}, which cannot change")
     rewards = LinearRewards.of(source, options.encoder)
-    generation = Generation.check(options, _prompts(options))
+    generation = Generation.check(options, prompts)
     with staged(out) as stage:
         copy_file(source.folder / REWARDS, stage / REWARDS)
         receipt, sign = rewards.receipt, signer_after(source.folder, options.ledger, out)
@@ -105,22 +127,24 @@ def _begin(options: SynthOptions, out: Path, state: Path, coins: Coins | None) -
             real = Rewards.load(source.folder)
             replace(real, vectors=np.random.default_rng(options.seed).normal(size=real.vectors.shape)).save(stage)
             receipt = receipt.model_copy(update={"parameters": receipt.parameters | {"random_reward": True}})
-        _describe(stage, generation, generation.options, receipt, str(source.folder), sign)
+        _describe(stage, generation, generation.options, receipt, data, sign)
     say(f"Nothing is charged: these rewards were paid for at {source.receipt.guarantee}.")
     return generation
 
 
 def _from_reward_model(run: RewardRun, options: SynthOptions, out: Path) -> Generation:
     receipt = run.receipt
-    if unusable := options.given("encoder", "recipe", "clusters", "random_reward", *ReadingOptions.model_fields):
+    if unusable := options.given("encoder", "recipe", "clusters", "random_reward", *options.private_only()):
         raise InputError(f"{flag(unusable[0])} is for DPPrefSyn, but {run.folder} is a reward model")
     for name in ("epsilon", "delta", "account"):
         if getattr(options, name) not in (None, getattr(receipt, name)):
             raise InputError(f"{run.folder} was paid for already, at {receipt.guarantee}; leave out {flag(name)}")
-    warn_of_erasures(run.folder, [run.run], options.ledger)
+    require_nobody_forgotten(run.folder, [run.run], options.ledger)
     if not receipt.is_private:
         warn(f"{run.folder} is not private, or comes from a model that is not, so the pairs will not be.")
-    generation = Generation.check(options, _prompts(options))
+    prompts = _prompts(options)
+    _require_public(prompts, private_prompts.remembered(receipt.charge_id), options)
+    generation = Generation.check(options, prompts)
     with staged(out) as stage:
         sign = signer_after(run.model.folder, options.ledger, out)
         _describe(stage, generation, generation.options, receipt, str(run.folder), sign)
@@ -128,20 +152,27 @@ def _from_reward_model(run: RewardRun, options: SynthOptions, out: Path) -> Gene
     return generation
 
 
-def _fit(data: PrivateData, options: SynthOptions, payer: Payer, coins: Coins | None) -> Generation:
-    payer.precheck(DPPREFSYN.rules.cost(options))
+def _fit(data: PrivateData[SynthOptions], payer: Payer, coins: Coins | None) -> Generation:
+    options = data.options
+    payer.precheck(DPPREFSYN.rules.cost(options), may_be_free=not options.fresh_coins)
     prompts = _prompts(options)
     if {file.uri for file in data.files} & {file.uri for file in prompt_files(options.prompts)}:
         raise InputError("--prompts names the private data; prompts are published verbatim, so give public ones")
     for model in (options.encoder or DEFAULT_ENCODER, options.generator):
         if not is_url(model):
             require_model(model, None if model != options.generator else options.revision)
-    with scratch() as temporary:
-        pairs = data.read_to_pay_for(payer, temporary)
-        if shared := pairs.snapshot.count_asked(prompts.conversations):
-            tell_owner(
-                f"WARNING: {shared:,} of the --prompts are in the private data too. They will be published verbatim."
-            )
+    with scratch() as temporary, ExitStack() as held:
+        pairs = data.select(data.snapshot_without_forgotten(payer.ledger, payer.account, temporary))
+        _require_public(prompts, questions := private_prompts.question_keys(pairs.snapshot.questions()), options)
+
+        held.enter_context(data_in_turn(pairs.snapshot))
+        inputs = fit_rewards.inputs_of(pairs, options)
+        if earlier := same_payment(data, pairs, payer, MECHANISM, inputs, REWARDS):
+            say(f"These rows were paid for before, so the rewards in {earlier.folder} are used again.")
+            reference = record_reuse(earlier.receipt.charge_id, data.locations, pairs)
+            return _from_rewards(earlier, prompts, options, payer.out, reference)
+
+        data.settle_doubts(pairs)
         encoder = find_model(options.encoder or DEFAULT_ENCODER)
         generation, plan = Generation.check(options, prompts), DPPREFSYN.rules.plan(options, pairs)
         Encoder(encoder, FEATURES[plan.recipe], may_use_gpu=False)
@@ -154,7 +185,9 @@ def _fit(data: PrivateData, options: SynthOptions, payer: Payer, coins: Coins | 
             staged(payer.out) as stage,
         ):
             rewards.save(stage)
-            reference = record_source(receipt.charge_id, data.locations, pairs)
+            reference = record_source(receipt.charge_id, data.locations, pairs, inputs)
+            index_people(receipt.charge_id, pairs, data.index_settings)
+            private_prompts.remember(receipt.charge_id, questions)
             _describe(stage, generation, generation.options.model_copy(update=settings), receipt, reference, payer.sign)
     return generation
 

@@ -1,0 +1,1 @@
+"""Replace personal details in text, and find rows that are nearly the same."""

@@ -1,0 +1,41 @@
+"""How much can be learnt at all under a guarantee, from its public counts alone."""
+
+import math
+from typing import Any
+
+from privray.privacy.guarantee import Unit
+from privray.privacy.receipt import Receipt
+
+# With the worth of 25 true votes, a preference of 70% stands two standard errors above chance.
+ENOUGH_VOTES = 25
+# Fewer votes than this are within chance even if they all agree.
+_FEWEST_VOTES = 5
+# These are people, or records, times ε. The noise on a sum of unit vectors has a length of about 4√d/ε for records,
+# and twice that for votes, which can turn. So with fewer, even votes that all agree are hardly seen through it: in the
+# 17 dimensions of the smallest central reward, or in the hundreds of an encoder or a model.
+ENOUGH_FOR_A_SUM, ENOUGH_FOR_RECORDS = 70, 200
+
+
+def of_flips(votes: int, epsilon: float) -> float:
+    """Count the true votes that tell as much as these flipped ones. 100 at ε = 1 are worth 21."""
+    return votes * math.tanh(epsilon / 2) ** 2
+
+
+def hopeless_because(receipt: Receipt) -> str | None:
+    """Say why even votes that all agreed could not be told from a receipt's noise, if that is so."""
+    parameters, epsilon = receipt.parameters, receipt.epsilon or math.inf
+    who = "people" if receipt.unit in (Unit.ANNOTATOR_VOTES, Unit.ANNOTATOR_RECORDS) else "rows"
+    for name, enough in (("records", ENOUGH_FOR_RECORDS), ("people", ENOUGH_FOR_A_SUM)):
+        if name in parameters and parameters[name] * epsilon < enough:
+            needed = math.ceil(enough / epsilon)
+            return f"at ε = {epsilon:g}, the noise drowns {parameters[name]:,} {who}; it takes at least {needed:,}"
+    if "ties" in parameters:
+        left = of_flips(parameters["pairs"], epsilon / (parameters["max_per_annotator"] or 1))
+        if left < _FEWEST_VOTES:
+            return f"at ε = {epsilon:g}, its {parameters['pairs']:,} votes are worth only {left:.1f} true ones"
+    return None
+
+
+def as_outcome(problem: str | None) -> dict[str, Any]:
+    """Give the keys by which a command's result says that it finished, but is of no use."""
+    return {"ok": problem is None, "problems": [] if problem is None else [problem]}

@@ -1,0 +1,147 @@
+"""Find what was released from these rows before, so that they are not paid for again by accident."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from privray.artifacts.charging import Payer, earlier_charges
+from privray.artifacts.erasure import open_erasures
+from privray.artifacts.releases import Release, releases_at_hand
+from privray.artifacts.specs import inputs_digest_of
+from privray.artifacts.vote_index import open_index
+from privray.data.selection import PrivatePairs
+from privray.data.snapshot import Snapshot
+from privray.ledger.accounts import Charge
+from privray.ledger.opening import AnyLedger
+from privray.mechanisms.votes.randomized_response import MECHANISM, VotePlan
+from privray.privacy.coins import Coins
+from privray.privacy.guarantee import Guarantee
+from privray.runtime.errors import ChoiceError, InputError
+from privray.workflows.choices import Choice, ask
+from privray.workflows.inputs import PrivateData
+from privray.workflows.release import extending
+from privray.workflows.release.extending import Extension, MismatchError
+
+
+def releases_of(pairs: PrivatePairs, payer: Payer, plan: VotePlan) -> list[Charge]:
+    """List the charges for flipped votes on any of these rows, or else by any of these people, the newest first."""
+    found = payments_for(pairs.snapshot, payer.ledger, MECHANISM)
+    if not found and plan.max_per_annotator:
+        found = payments_for(pairs.snapshot, payer.ledger, MECHANISM, with_people=True)
+        # An id such as 17 may be another person's on another account.
+        found = [charge for charge in found if charge.id and payer.account in (None, charge.account)]
+    return [] if payer.is_finishing(found, pairs, plan.guarantee, MECHANISM, plan) else found
+
+
+def payments_for(snapshot: Snapshot, ledger: AnyLedger, mechanism: str, *, with_people: bool = False) -> list[Charge]:
+    if not any(one.mechanism == mechanism for one in earlier_charges(ledger, snapshot, with_people=with_people)):
+        return []
+    every = earlier_charges(ledger, snapshot, with_people=with_people, latest=False)
+    paid = (ledger.charge(one.extends) if one.extends else one for one in every if one.mechanism == mechanism)
+    return sorted({charge.number: charge for charge in paid if charge}.values(), key=lambda charge: -charge.number)
+
+
+def first_that_extends(
+    releases: list[Charge],
+    data: PrivateData[Any],
+    snapshot: Snapshot,
+    payer: Payer,
+    temporary: Path,
+    coins: Coins | None,
+    held: ExitStack,
+) -> Extension:
+    """Extend the newest release that can be, and hold its index in `held`. If none can, ask what to do."""
+    refusals = []
+    for charge in releases:
+        try:
+            with ExitStack() as trying:
+                extension = _extend(charge, data, snapshot, payer, temporary, coins, trying)
+                held.push(trying.pop_all())
+                return extension
+        except ChoiceError:
+            raise
+        except InputError as refusal:
+            refusals.append(refusal)
+
+    # Where several were refused, one that only needs other options is the one to offer.
+    charge, error = min(zip(releases, refusals, strict=True), key=lambda both: not isinstance(both[1], MismatchError))
+    free = (
+        [Choice(error.as_released, "Free. Released rows keep their votes.")] if isinstance(error, MismatchError) else []
+    )
+    raise ask(
+        f"Rows or people of this data were released before, {_where(charge)}, but {str(error).rstrip('.')}.",
+        *free,
+        _pay_again(charge.cost, data),
+    )
+
+
+def _extend(
+    charge: Charge,
+    data: PrivateData[Any],
+    snapshot: Snapshot,
+    payer: Payer,
+    temporary: Path,
+    coins: Coins | None,
+    held: ExitStack,
+) -> Extension:
+    if not charge.id:
+        raise InputError("PRIVRAY_TOKEN may not spend on that account")
+    at_hand = releases_at_hand(charge, payer.ledger)
+    receipts = [one for _, _, one in payer.ledger.receipts(charge=charge.id)] or [one.receipt for one in at_hand]
+    if not receipts:
+        raise InputError(
+            f"that release was never finished, or has moved. To finish it for free, repeat its command with --out "
+            f"{charge.output}; if it has moved, give --extend its folder"
+        )
+    index = held.enter_context(open_index(receipts[0], at_hand, payer.ledger))
+    data = extending.as_first_released(data, index, is_asked_for=False)
+    return extending.prepare(data, snapshot, index, payer.ledger, temporary, coins, payer.sign)
+
+
+def same_payment(
+    data: PrivateData[Any],
+    pairs: PrivatePairs,
+    payer: Payer,
+    mechanism: str,
+    inputs: str,
+    needed: str,
+    *,
+    apart_from: Path | None = None,
+) -> Release | None:
+    """Find the output of a charge for just these `inputs`, where a mechanism's outputs cannot be extended.
+
+    It gives None if these rows are new to the mechanism, or are to be paid for again. Otherwise it asks.
+    Payments for outputs inside the folder `apart_from` do not count.
+    """
+    payments = [] if data.options.fresh_coins else payments_for(pairs.snapshot, payer.ledger, mechanism)
+    payments = [charge for charge in payments if not (apart_from and charge.output.startswith(f"{apart_from}/"))]
+    if not payments or payer.may_be_finishing(payments):
+        return None
+
+    usable = []
+    for charge in (charge for charge in payments if charge.id):
+        for release in releases_at_hand(charge, payer.ledger, needed):
+            if open_erasures(release.receipt, payer.ledger) or release.receipt.parameters.get("random_reward"):
+                continue
+            if inputs_digest_of(charge.id) == inputs and payer.account in (None, charge.account):
+                return release
+            usable.append(release)
+
+    unset = dict.fromkeys(data.given.given(*data.given.private_only(), "epsilon", "delta", "account"))
+    free = [Choice(unset | {"data": str(one.folder)}, "Free. It uses that release as it is.") for one in usable[:1]]
+    cause = "not with just these rows and options" if usable else "no folder with that release is at hand to use"
+    raise ask(
+        f"Rows of this data were released before, {_where(payments[0])}, but {cause}.",
+        *free,
+        _pay_again(payments[0].cost, data),
+    )
+
+
+def _where(charge: Charge) -> str:
+    place = f"to {charge.output} " if charge.output else ""
+    return f"{place}at {charge.cost} on account {charge.account!r}"
+
+
+def _pay_again(before: Guarantee, data: PrivateData[Any]) -> Choice:
+    outcome = f"Pays ε = {data.options.epsilon:g} again, which adds to the ε = {float(before.epsilon):g} before."
+    return Choice({"fresh_coins": True}, outcome)

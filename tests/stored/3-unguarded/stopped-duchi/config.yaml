@@ -1,0 +1,29 @@
+format_version: 1
+command: align
+options:
+  ties: coin
+  drop_quoting_rows: false
+  data: owner:f7537f71-9cba-4554-bfc9-bd2f5871e196
+  out: /tmp/stored-5/stopped-duchi
+  epsilon: 1.0
+  account: votes
+  method: duchi
+  sft: false
+  max_steps: 4
+  batch_size: 2
+  revision: sha256:eb3da6dfd73c4a1246e4ae678ee99085ae9dcfa7f42dbaa7536e6e43eabf7706
+  objective: dpo
+  lora: true
+  lora_rank: 2
+  lora_alpha: 4.0
+  lora_targets:
+  - all-linear
+  related_batches: false
+  learning_rate: 0.001
+  beta: 0.1
+  max_length: 256
+  seed: 0
+  validation_pairs: 0
+  precision: fp32
+  model: /tmp/stored-5/base
+  checkpoint_every: 2

@@ -1,0 +1,29 @@
+format_version: 3
+command: align
+options:
+  ties: coin
+  data: owner:51d9dbd0-abce-4a39-9177-ce37e78db742
+  out: /tmp/stored-6/stopped
+  epsilon: 1.0
+  fresh_coins: false
+  method: privdpo
+  sft: false
+  max_steps: 4
+  batch_size: 2
+  revision: sha256:eb3da6dfd73c4a1246e4ae678ee99085ae9dcfa7f42dbaa7536e6e43eabf7706
+  objective: dpo
+  denoise: true
+  lora: true
+  lora_rank: 2
+  lora_alpha: 4.0
+  lora_targets:
+  - all-linear
+  related_batches: false
+  learning_rate: 0.001
+  beta: 0.1
+  max_length: 256
+  seed: 0
+  validation_pairs: 8
+  precision: fp32
+  model: /tmp/stored-6/base
+  checkpoint_every: 2
