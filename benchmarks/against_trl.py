@@ -83,6 +83,8 @@ def align(data: Path, model: str, clock: Clock, **options: Any) -> dict[str, flo
     with tempfile.TemporaryDirectory() as home, timed("_score_reference", "reference"), timed("_step", "steps"):
         os.environ.update(common.environment(Path(home)))
         settings = {"epsilon": 1, "epochs": 1, "validation_pairs": 0, "learning_rate": 1e-6}
+        # Both trainers must get the very same rows.
+        settings |= {"drop_quoting_rows": False, "repeats": "separate"}
         privray.align(data, out=Path(home, "run"), model=model, **settings | options)
     return clock.figures
 

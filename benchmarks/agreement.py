@@ -28,7 +28,7 @@ from privray.models.encoder import Encoder
 from privray.models.rewards import Rewards, unit
 from privray.models.source import find_model
 from privray.privacy.coins import Coins
-from privray.workflows.synth.options import DEFAULT_ENCODER
+from privray.workflows.options import DEFAULT_ENCODER
 
 DATA = {"UKP": ("ukpconvarg1_*", "worker"), "HH": ("hh_*", None)}
 # Label: the recipe, its clusters, and whether it protects annotators.

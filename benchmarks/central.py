@@ -22,9 +22,8 @@ from privray.models.encoder import Encoder
 from privray.models.source import find_model
 from privray.privacy.accounting import default_delta
 from privray.workflows.inputs import PrivateData
-from privray.workflows.options import ReadingOptions
+from privray.workflows.options import DEFAULT_ENCODER, ReadingOptions
 from privray.workflows.plan.simulation import LONGER_WINS, NO_PRIVACY, VotedPairs, agreement, simulate
-from privray.workflows.synth.options import DEFAULT_ENCODER
 
 
 def read_ukp(encoder_name: str) -> tuple[VotedPairs, Any]:

@@ -30,6 +30,7 @@ def main() -> None:
             data = common.write_jsonl(folder / "pairs.jsonl", (common.as_row(*pair) for pair in pairs[:count]))
             out = folder / f"run-{count}"
             flags = ["--model", folder / "m", "--epsilon", 1, "--batch-size", 16, "--validation-pairs", 0]
+            flags.append("--no-drop-quoting-rows")
             whole = common.measure(folder / f"home-{count}", "align", data, "--out", out, *flags)
             raw[count] = {"trainer": common.trainer_figures(out, 16), "command": whole}
     table = [

@@ -1,7 +1,7 @@
-"""Whether `release`, `release --extend`, `verify` and `/metrics` slow down as an account's charges grow.
+"""Whether `release`, `verify` and `/metrics` slow down as a ledger's charges grow, or the rows that it knows.
 
-Every charge is on the very data that is released, and has an ε of its own. The calls are made in this process, so
-that starting Python does not hide a difference, and the sizes take turns.
+Every charge is on the very data that is released, and has an ε of its own. The other rows are those of ten more
+charges. The calls are made in this process, by turns, so that starting Python hides no difference.
 """
 
 import contextlib
@@ -13,9 +13,11 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sql
 from fastapi.testclient import TestClient
 
@@ -23,7 +25,10 @@ import privray
 from benchmarks import common
 from privray.ledger import tables, totals
 from privray.ledger.database import Database
+from privray.ledger.datasets import Contents
+from privray.ledger.store import Ledger
 from privray.ledger.tokens import digest
+from privray.privacy.guarantee import Guarantee, Unit
 from privray.serving.applications import Access, BudgetRoutes
 
 ROWS = [{"prompt": f"question {n}", "chosen": f"good {n}", "rejected": f"bad {n}"} for n in range(200)]
@@ -41,19 +46,32 @@ def fill(ledger: str, count: int) -> None:
         totals.rebuild(db)
 
 
-def calls(home: Path, count: int) -> dict[str, Callable[[], Any]]:
+def add_rows(location: str, count: int) -> None:
+    ledger, rng = Ledger(location), np.random.default_rng(0)
+    for name in map(str, range(10 if count else 0)):
+        ledger.list_data(Contents(rng.integers(2**64, size=count // 10, dtype=np.uint64)), text_digest=name.encode())
+        paying = {"account": "team", "text_digest": name.encode(), "idempotency_key": name}
+        ledger.commit(
+            ledger.reserve(Guarantee(Unit.VOTE, Decimal(1), Decimal(0)), mechanism="m", output="o", **paying).id
+        )
+
+
+def calls(home: Path, count: int, rows: int) -> dict[str, Callable[[], Any]]:
     os.environ["PRIVRAY_HOME"], ledger = str(home), str(home / "ledger.sqlite")
     outs: Iterator[Path] = (home / f"out-{n}" for n in itertools.count())
     privray.budget.create("team", unit="vote", epsilon=1e6)
     privray.release(ROWS, epsilon=1, account="team", out=(first := next(outs)))
     fill(ledger, count)
+    add_rows(ledger, rows)
     app = BudgetRoutes(Access(ledger, digest("token"), None)).__serve_build_asgi_app__()
     app.state.models = _NoModels()
     http = TestClient(app, headers={"Authorization": "Bearer token"})
-    new = ({"prompt": f"new {n}", "chosen": "a", "rejected": "b"} for n in itertools.count())
+    new = ({"prompt": f"new {n}", "chosen": f"a {n}", "rejected": f"b {n}"} for n in itertools.count())
     return {
-        "release --account": lambda: privray.release(ROWS, epsilon=1, account="team", out=next(outs)),
-        "release": lambda: privray.release(ROWS, epsilon=1, out=next(outs)),
+        "release, of new rows": lambda: privray.release(
+            [next(new) for _ in ROWS], epsilon=1, account="team", out=next(outs)
+        ),
+        "release --fresh-coins": lambda: privray.release(ROWS, epsilon=1, fresh_coins=True, out=next(outs)),
         "release --extend": lambda: privray.release([*ROWS, next(new)], extend=first, out=next(outs)),
         "verify": lambda: privray.verify(first),
         "/metrics": lambda: http.get("/metrics").raise_for_status(),
@@ -67,23 +85,30 @@ class _NoModels:
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--charges", type=int, nargs=2, default=[100, 100_000])
+    parser.add_argument("--charges", type=int, default=100_000)
+    parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
     os.environ.pop("PRIVRAY_LEDGER", None)
-    seen: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    sizes = {
+        "100 charges": (100, 0),
+        f"{options.charges:,} charges": (options.charges, 0),
+        f"{options.rows:,} rows": (100, options.rows),
+    }
+    seen: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        each = {count: calls(Path(folder, str(count)), count) for count in options.charges}
-        for _, name, count in itertools.product(range(options.repeats + 1), each[options.charges[0]], each):
-            os.environ["PRIVRAY_HOME"], began = str(Path(folder, str(count))), time.process_time()
-            each[count][name]()
-            seen[name][count].append(1000 * (time.process_time() - began))
+        each = {size: calls(Path(folder, size), *counts) for size, counts in sizes.items()}
+        for _, name, size in itertools.product(range(options.repeats + 1), each["100 charges"], each):
+            os.environ["PRIVRAY_HOME"], began = str(Path(folder, size)), time.process_time()
+            each[size][name]()
+            seen[name][size].append(1000 * (time.process_time() - began))
+
     rows = []
     for name, times in seen.items():
         # The first of each pays for imports.
-        few, many = (statistics.median(own[1:]) for own in times.values())
-        figures = {f"CPU ms at {count:,} charges": common.spread(own[1:], 1) for count, own in times.items()}
-        rows.append({"Call": name, **figures, "Ratio": f"{many / few:.2f}"})
+        medians = {size: statistics.median(own[1:]) for size, own in times.items()}
+        figures = {size: f"{ms:.1f} ms, {ms / medians['100 charges']:.2f}" for size, ms in medians.items()}
+        rows.append({"Call": name, **figures})
     common.report(rows, seen, options.json)
 
 

@@ -1,5 +1,7 @@
 """Time and memory of `privray release` on 1 KB pairs, Ray's processes included, and of the quick commands."""
 
+import contextlib
+import itertools
 import os
 import random
 import subprocess
@@ -31,7 +33,12 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--pairs", type=int, nargs="+", default=[1000, 1_000_000])
     parser.add_argument("--thumbs", action="store_true", help="release thumbs of the same size instead")
+    parser.add_argument(
+        "--against", type=Path, help="another checkout of PrivRay, which releases the same file by turns"
+    )
+    parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
+    checkouts = {"": Path.cwd()} | ({", the other": options.against} if options.against else {})
     started = time.perf_counter()
     subprocess.run([sys.executable, "-m", "privray", "--help"], check=True, capture_output=True)
     raw = {"--help": {"seconds": time.perf_counter() - started, "peak_memory_bytes": 0}}
@@ -45,7 +52,10 @@ def main() -> None:
             os.sync()
             if count == min(options.pairs):
                 raw[f"inspect {count:,}"] = common.measure(folder, "inspect", data)
-            raw[f"release {count:,}"] = common.measure(folder, "release", data, "--epsilon", 1, "--out", folder / "out")
+            for turn, (which, checkout) in itertools.product(range(options.rounds), checkouts.items()):
+                with tempfile.TemporaryDirectory() as home, contextlib.chdir(checkout):
+                    words = ("release", data, "--epsilon", 1, "--out", Path(home, "out"))
+                    raw[f"release {count:,}, round {turn + 1}{which}"] = common.measure(Path(home, "home"), *words)
     table = [
         {"command": name, "seconds": f"{run['seconds']:.2f}", "peak GiB": f"{run['peak_memory_bytes'] / 2**30:.2f}"}
         for name, run in raw.items()

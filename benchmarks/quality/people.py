@@ -133,7 +133,7 @@ def main() -> None:
                 form = "thumbs" if objective and OBJECTIVES[objective].takes_thumbs else "pairs"
                 # Objectives on one form of feedback meet the same flips.
                 if is_private and not (folder / form).exists():
-                    privray.release(feedback[form], epsilon=epsilon, out=folder / form)
+                    privray.release(feedback[form], epsilon=epsilon, repeats="separate", out=folder / form)
                 data, method = (folder / form, "privdpo") if is_private else (feedback[form], "dpo")
                 (fit, measure), out = kinds[kind], folder / (objective or kind)
                 run = fit(data, out=out, method=method, objective=objective, **settings)
