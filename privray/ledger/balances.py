@@ -186,8 +186,10 @@ class Balance:
         if cost.unit == Unit.NONE:
             raise BudgetError(f"account {self.name!r} has a cap, so it refuses a run that is not private")
         if (converted := cost.as_unit(self.cap.unit)) is None:
+            is_by_person = (cost.unit, self.cap.unit) == (Unit.ANNOTATOR_RECORDS, Unit.RECORD)
             raise BudgetError(
                 f"account {self.name!r} protects the unit {self.cap.unit}, which a {cost.unit} guarantee does not cover"
+                + ("; give --protect row, or use an account for people" if is_by_person else "")
             )
         if self.terms.order and not has_same_neighbours(cost.unit, self.cap.unit):
             raise BudgetError(
