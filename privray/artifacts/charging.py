@@ -103,13 +103,6 @@ class Payer:
     def sign(self) -> Sign:
         return signer(self.ledger, self.out)
 
-    def require_access(self) -> None:
-        if not self.ledger.may_spend(self.account):
-            wanted = f"account {self.account!r}" if self.account else "an uncapped account; name an --account"
-            raise InputError(f"PRIVRAY_TOKEN may not spend on {wanted}")
-        if self.account is not None:
-            self.ledger.balance(self.account)
-
     def require_room(self, cost: Guarantee, plan: object = None) -> None:
         """Refuse before the slow work. An interrupted run may have paid already, so it is let through.
 
@@ -125,8 +118,11 @@ class Payer:
 
     def precheck(self, cost: Guarantee, *, may_be_free: bool) -> None:
         """Refuse before the data is read. A run that `may_be_free` needs no room, if its account has paid for any."""
-        self.require_access()
-        if not (may_be_free and self.account and self.ledger.balance(self.account).tally.committed):
+        if not self.ledger.may_spend(self.account):
+            wanted = f"account {self.account!r}" if self.account else "an uncapped account; name an --account"
+            raise InputError(f"PRIVRAY_TOKEN may not spend on {wanted}")
+        has_paid = self.account is not None and self.ledger.balance(self.account).tally.committed
+        if not (may_be_free and has_paid):
             self.require_room(cost)
 
     def may_be_finishing(self, charges: list[Charge]) -> bool:

@@ -8,7 +8,7 @@ from privray.data.identity import Forgotten
 from privray.ledger.accounts import Charge
 from privray.ledger.erasures import Holders, edition_of, own_entries
 from privray.ledger.opening import AnyLedger, ledger_at_hand
-from privray.privacy.receipt import RANDOMIZED_RESPONSE, Receipt, has_receipt
+from privray.privacy.receipt import Receipt, has_receipt
 from privray.runtime.errors import InputError
 from privray.runtime.locations import locate
 
@@ -65,8 +65,12 @@ def _way_on(receipt: Receipt, erasure: Charge, erasures: list[tuple[Charge, Hold
     roots = [entry.charge_id for entry in own_entries(receipt) if ledger.charge(entry.charge_id)]
     for root in dict.fromkeys([*roots, str(erasure.extends)]):
         for _, place, one in reversed(ledger.receipts(charge=root)):
-            is_an_edition = one.mechanism == RANDOMIZED_RESPONSE and not one.parents and one.parameters.get("pairs")
-            if is_an_edition and not _holding(one, erasures, ledger) and _is_there(place):
+            if (
+                one.is_edition
+                and one.parameters.get("pairs")
+                and not _holding(one, erasures, ledger)
+                and _is_there(place)
+            ):
                 return f"The newest edition without them is {place}."
     return "No edition without them is at hand. Start again from the private data, which now leaves them out."
 

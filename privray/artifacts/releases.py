@@ -97,7 +97,7 @@ class Release:
             raise InputError(
                 f"{self.folder} mixes several releases, so it has no single ε; use each of those releases instead"
             )
-        return VotePlan.from_parameters(self.receipt.epsilon or 0, self.receipt.parameters)
+        return VotePlan.of(self.receipt)
 
     @property
     def flip_probability(self) -> float:

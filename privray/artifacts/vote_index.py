@@ -10,9 +10,10 @@ import io
 import json
 import secrets
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.artifacts.releases import Release
+from privray.artifacts.releases import Release, releases_at_hand
 from privray.artifacts.specs import CONFIG, read_spec
 from privray.data.columns import normal_path
 from privray.data.identity import Forgotten
@@ -41,10 +42,6 @@ from privray.runtime.storage import files_under, is_occupied, write_atomically
 # Version 2 adds each id's exact spelling, and has each person under their plain one. Version 3 has shorter hashes,
 # of text that is spelt more loosely, and the needles of quotations.
 FORMAT_VERSION = 3
-
-
-class NoIndexError(InputError):
-    """The released votes are not on this machine."""
 
 
 @dataclass(frozen=True)
@@ -146,8 +143,8 @@ class _Segments:
                 "from a backup, or pay again with --fresh-coins"
             ) from None
 
-    def stale(self) -> NoIndexError:
-        return NoIndexError(
+    def stale(self) -> InputError:
+        return InputError(
             "the index of what was released is missing or out of date; "
             f"copy the latest {self.folder.parent} here from the machine or the backup that has it"
         )
@@ -207,17 +204,17 @@ def forgotten_under(charge_id: str, erasures: int) -> Forgotten:
 class VoteIndex:
     """An index that is known to be as new as the ledger, and to have the edition that it was opened with.
 
-    `at_hand` has folders that hold its editions. Versions 1 and 2 need those, for the text of their rows.
+    `named` is a folder with one of its editions, which the ledger may not know of.
     """
 
-    def __init__(self, receipt: Receipt, at_hand: Sequence[Release], ledger: AnyLedger) -> None:
-        self.receipt, self._at_hand, self._ledger = receipt, at_hand, ledger
+    def __init__(self, receipt: Receipt, charge: Charge, ledger: AnyLedger, named: Release | None) -> None:
+        self.receipt, self._charge, self._ledger, self._named = receipt, charge, ledger, named
         self._segments = segments = _Segments(receipt.charge_id)
         if not segments.exists:
             self._begin_from_a_folder()
         stored = segments.stored_settings()
         if stored["format_version"] < FORMAT_VERSION:
-            segments.save(IndexSettings.of_first_formats(next(map(_config, at_hand), {}) | stored))
+            segments.save(IndexSettings.of_first_formats(next(map(_config, self._at_hand), {}) | stored))
         self.settings = IndexSettings.of(segments.stored_settings())
 
         # A crash may have come between the last segment and its entry in the ledger.
@@ -233,6 +230,11 @@ class VoteIndex:
                 "--fresh-coins"
             )
         self._loaded = segments.loaded()
+
+    @cached_property
+    def _at_hand(self) -> list[Release]:
+        """Opening an edition checks all its files, and only the first formats need any, for the text of their rows."""
+        return [*filter(None, [self._named]), *releases_at_hand(self._charge, self._ledger)]
 
     def released(self) -> Released:
         return _joined(self._loaded)
@@ -329,11 +331,11 @@ def _all_of(snapshot: Snapshot) -> Released:
 
 
 @contextmanager
-def open_index(receipt: Receipt, at_hand: Sequence[Release], ledger: AnyLedger) -> Iterator[VoteIndex]:
+def open_index(receipt: Receipt, ledger: AnyLedger, named: Release | None = None) -> Iterator[VoteIndex]:
     """Hold the index of `receipt`'s charge against other processes."""
-    if ledger.charge(receipt.charge_id) is None:
+    if (charge := ledger.charge(receipt.charge_id)) is None:
         raise InputError(f"this ledger does not hold the charge {receipt.charge_id}; give the --ledger that does")
     if not ledger.may_spend(receipt.account):
         raise InputError(f"PRIVRAY_TOKEN may not spend on account {receipt.account!r}")
     with in_turn(owner_folder("charges", Path(receipt.charge_id).name) / "index.lock"):
-        yield VoteIndex(receipt, at_hand, ledger)
+        yield VoteIndex(receipt, charge, ledger, named)

@@ -57,7 +57,10 @@ class Contents:
 
 def sharing(db: sql.Connection, hashes: Hashes) -> list[str]:
     """Name the data sets that have any of these sorted, keyed hashes."""
-    numbers = {number for own, held in _by_buckets(db, hashes) for number in _holders(own, held)}
+    return _names(db, {number for own, held in _by_buckets(db, hashes) for number in _holders(own, held)})
+
+
+def _names(db: sql.Connection, numbers: set[int]) -> list[str]:
     return list(db.scalars(sql.select(tables.datasets.c.name).where(tables.datasets.c.number.in_(numbers))))
 
 
@@ -71,8 +74,7 @@ def add(db: sql.Connection, name: str, keyed: dict[str, Hashes]) -> None:
         for own, held in _by_buckets(db, hashes):
             others.update(_holders(own, held))
             _store(db, own[~np.isin(own, held["hash"][held["dataset"] == number])], held, number)
-        names = db.scalars(sql.select(tables.datasets.c.name).where(tables.datasets.c.number.in_(others)))
-        link(db, name, list(names), kind)
+        link(db, name, _names(db, others), kind)
 
 
 def link(db: sql.Connection, name: str, others: list[str], kind: str) -> None:

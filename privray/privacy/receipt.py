@@ -83,6 +83,11 @@ class Receipt(Cost):
         return self.model_copy(update={"files": {}, "signature": None})
 
     @property
+    def is_edition(self) -> bool:
+        """Whether it is for flipped votes as they were paid for, and not derived from those or mixed with others."""
+        return self.mechanism == RANDOMIZED_RESPONSE and not self.parents
+
+    @property
     def is_private(self) -> bool:
         return all(entry.unit != Unit.NONE for entry in self.lineage())
 

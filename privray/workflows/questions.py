@@ -9,7 +9,7 @@ from privray.data.snapshot import Snapshot, joint_keys
 from privray.privacy import worth
 from privray.runtime.errors import ChoiceError
 from privray.workflows.choices import Choice, ask
-from privray.workflows.options import UnitOptions
+from privray.workflows.options import NO_COLUMN, UnitOptions
 
 # Fewer repeats than this are slips in an export. More may be several people's votes.
 _FEW_REPEATS, _FEW_REPEATS_SHARE = 10, 0.05
@@ -88,7 +88,7 @@ def require_ids_of_votes(snapshot: Snapshot, column: str) -> None:
         raise ask(
             f"Many rows have the same text and {column!r}, but not the same vote.",
             Choice({"id_column": column}, "Each id is one vote, which was changed. Its first row is kept."),
-            Choice({"id_column": "none", "repeats": "separate"}, "They are different votes, and all are kept."),
+            Choice({"id_column": NO_COLUMN, "repeats": "separate"}, "They are different votes, and all are kept."),
         )
 
 

@@ -192,7 +192,7 @@ def test_quoted_winners_are_counted_and_are_left_out(tmp_path):
 def test_the_real_transcripts_give_away_hundreds_of_votes():
     files = real_data("preferences/hh_*")
     found = privray.inspect(files)
-    assert found["pairs"] == 6204 and found["exposed_votes"] - found["misread_votes"] > 300
+    assert (found["pairs"], found["exposed_votes"], found["misread_votes"]) == (6204, 408, 90)
     assert privray.inspect(files, drop_quoting_rows=True)["quoted_rows"] == 0
 
 

@@ -89,7 +89,8 @@ def test_nothing_without_noise_is_published_and_no_text_is_left_behind(method, t
     assert published == {"step", "stage", "learning_rate"} | timings
     assert "loss" in read_jsonl(home / "owner/charges" / result["charge_id"] / "metrics.jsonl")[-1]
     assert not files_holding(out, "zebrafish", "secret-name") and not (out / "pairs").exists()
-    assert {path.name for path in (home / "owner").rglob("*.*")} <= {"metrics.jsonl", "source.json", "questions.npy"}
+    kept = {"metrics.jsonl", "source.json"} | ({"questions.npy"} if method == "dp-sgd" else set())
+    assert {path.name for path in (home / "owner").rglob("*.*")} == kept
     assert not files_holding(home, "zebrafish")
     assert "zebrafish" not in "".join(capfd.readouterr())
 

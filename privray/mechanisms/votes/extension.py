@@ -112,9 +112,9 @@ def extend(snapshot: Snapshot, past: Released, plan: VotePlan, rules: Selection,
     is_forgotten = snapshot.traits["forgotten"] | is_among(keys["person"], past.forgotten_people)
     is_forgotten[is_old] |= was_forgotten[earlier]
     looks_new, missing = is_candidate & ~is_old & ~is_forgotten, past.rows[matching.is_missing]
-    if _has_distinct_ids(past.rows):
+    if has_ids := _has_distinct_ids(past.rows):
         _require_unedited(keys[looks_new], past.rows[unmatched_ids & ~was_forgotten])
-    ids_hold = _has_distinct_ids(past.rows) and not unmatched_ids.all()
+    ids_hold = has_ids and not unmatched_ids.all()
     may_be_old = looks_new & (
         matching.is_unsure | _changed_rows(keys, looks_new, missing, past.rows, ids_hold=ids_hold)
     )

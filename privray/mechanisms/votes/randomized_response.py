@@ -21,7 +21,7 @@ from privray.data.pairs import Vote
 from privray.data.selection import PrivatePairs
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit, as_typed
-from privray.privacy.receipt import RANDOMIZED_RESPONSE
+from privray.privacy.receipt import RANDOMIZED_RESPONSE, Receipt
 from privray.runtime.locations import make_folder
 
 MECHANISM = RANDOMIZED_RESPONSE
@@ -45,6 +45,10 @@ class VotePlan:
     by_collector: bool = False
     # A plan's repr binds an interrupted run to its charge. This follows from the data, which is bound as well.
     is_thumbs: bool = field(default=False, repr=False)
+
+    @staticmethod
+    def of(receipt: Receipt) -> "VotePlan":
+        return VotePlan.from_parameters(receipt.epsilon or 0, receipt.parameters)
 
     @staticmethod
     def from_parameters(epsilon: float, parameters: dict[str, Any]) -> "VotePlan":

@@ -86,14 +86,14 @@ def _extend(
 ) -> Extension:
     if not charge.id:
         raise InputError("PRIVRAY_TOKEN may not spend on that account")
-    at_hand = releases_at_hand(charge, payer.ledger)
-    receipts = [one for _, _, one in payer.ledger.receipts(charge=charge.id)] or [one.receipt for one in at_hand]
+    signed = [one for _, _, one in payer.ledger.receipts(charge=charge.id)]
+    receipts = signed or [one.receipt for one in releases_at_hand(charge, payer.ledger)]
     if not receipts:
         raise InputError(
             f"that release was never finished, or has moved. To finish it for free, repeat its command with --out "
             f"{charge.output}; if it has moved, give --extend its folder"
         )
-    index = held.enter_context(open_index(receipts[0], at_hand, payer.ledger))
+    index = held.enter_context(open_index(receipts[0], payer.ledger))
     data = extending.as_first_released(data, index, is_asked_for=False)
     return extending.prepare(data, snapshot, index, payer.ledger, temporary, coins, payer.sign)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from privray.artifacts.charging import contents_of, earlier_charges
-from privray.artifacts.releases import Release, releases_at_hand
+from privray.artifacts.releases import Release
 from privray.artifacts.signing import signer_after
 from privray.artifacts.specs import record_reuse
 from privray.artifacts.vote_index import VoteIndex, open_index, rows_folder
@@ -51,23 +51,18 @@ class Extension:
     sign: Sign | None
 
 
-def plan_of(receipt: Receipt) -> VotePlan:
-    return VotePlan.from_parameters(receipt.epsilon or 0, receipt.parameters)
-
-
 def extend_named_release(options: ReleaseOptions, out: Path, temporary: Path, coins: Coins | None) -> Receipt:
     """Carry out `--extend`. Whatever is not given is as it was for the first edition."""
     assert options.extend
     earlier, ledger = Release.open(locate(options.extend)), open_ledger(options.ledger, create=False)
     earlier.refuse_if_central("extended")
-    if earlier.receipt.mechanism != MECHANISM or earlier.receipt.parents:
+    if not earlier.receipt.is_edition:
         raise InputError(
             f"{earlier.folder} is derived or synthetic; give the release that was paid for, or its latest edition. You "
             "can then derive from the result for free"
         )
 
-    charge = ledger.charge(earlier.receipt.charge_id)
-    with open_index(earlier.receipt, [earlier, *(releases_at_hand(charge, ledger) if charge else [])], ledger) as index:
+    with open_index(earlier.receipt, ledger, earlier) as index:
         data = open_input(_inherit(options, earlier, index))
         if not isinstance(data, PrivateData):
             raise InputError(f"--extend takes a new export of the private data, but {data.folder} is a release")
@@ -110,7 +105,7 @@ def as_first_released(data: PrivateData[Any], index: VoteIndex, *, is_asked_for:
 
     Whoever asks for an extension wants the released votes, so their export may name its columns otherwise.
     """
-    options, settings, plan = data.options, index.settings, plan_of(index.receipt)
+    options, settings, plan = data.options, index.settings, VotePlan.of(index.receipt)
     if data.is_thumbs != plan.is_thumbs:
         then, now = ("thumbs", "pairs") if plan.is_thumbs else ("pairs", "thumbs")
         raise InputError(f"that release holds {then}, and this export has {now}; release it on its own")
@@ -172,7 +167,7 @@ def prepare(
     coins: Coins | None,
     sign: Sign | None,
 ) -> Extension:
-    plan, past, aliases = plan_of(index.receipt), index.released(), np.empty(0, ALIAS)
+    plan, past, aliases = VotePlan.of(index.receipt), index.released(), np.empty(0, ALIAS)
     is_respelt = False
     if index.settings.first_formats or _may_have_had_less(past, snapshot):
         # Its rows may hold text as it was read then, which only the reader can tell.
@@ -282,7 +277,7 @@ def publish(extension: Extension, out: Path, temporary: Path, coins: Coins | Non
         edition_id = index.add(edition.added, MECHANISM, out, content)
     _report(edition, first, new_pairs, ledger)
 
-    plan = plan_of(first)
+    plan = VotePlan.of(first)
     counts = publishing.counts_of(pairs, plan, edition.most_votes) | {"new_pairs": new_pairs}
     receipt = edition_receipt(
         first, edition_id, counts, replace(plan, ties="drop") if pairs.snapshot.lacks_ties else plan

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from privray.artifacts.erasure import forgotten_in
-from privray.artifacts.releases import Release, holds_pairs, releases_at_hand, summary
+from privray.artifacts.releases import Release, holds_pairs, summary
 from privray.artifacts.signing import signer_after
-from privray.artifacts.vote_index import NoIndexError, open_index, people_in, rows_folder
+from privray.artifacts.vote_index import open_index, people_in, rows_folder
 from privray.data import exposure
 from privray.data.identity import as_number, person_hashes
 from privray.data.pair_files import PAIRS, part_files, read_parquet, write_parquet
@@ -18,7 +18,7 @@ from privray.ledger import erasures
 from privray.ledger.accounts import Charge, State
 from privray.ledger.opening import AnyLedger, open_ledger
 from privray.mechanisms.votes.extension import Released
-from privray.mechanisms.votes.randomized_response import MECHANISM, MOST_VOTES
+from privray.mechanisms.votes.randomized_response import MOST_VOTES
 from privray.privacy.receipt import Receipt, has_receipt, read_receipt, require_unedited
 from privray.reports.pages import write_erasure_page, write_release_pages
 from privray.runtime.errors import InputError
@@ -34,10 +34,8 @@ def run(options: ForgetOptions) -> dict[str, Any]:
     paid, release = _open(folder)
     people = sorted({person_hashes(name)[0] for name in options.annotator})
     content = hashlib.sha256(erasures.edition_of(paid).encode() + np.array(people, "S16").tobytes()).hexdigest()
-    charge = ledger.charge(paid.charge_id)
-    at_hand = [*filter(None, [release]), *(releases_at_hand(charge, ledger) if charge else [])]
 
-    with claim(out), open_index(paid, at_hand, ledger) as index:
+    with claim(out), open_index(paid, ledger, release) as index:
         if not index.settings.annotator_column:
             raise InputError(
                 f"{folder} has no annotators, as its data did not say who voted; leave the person's rows out of the "
@@ -49,7 +47,7 @@ def run(options: ForgetOptions) -> dict[str, Any]:
         kept = _rows_to_keep(release, people, ledger) if release else None
         if not is_finished:
             require_free(out)
-            holders = _who_holds(options.annotator, paid, ledger)
+            holders = _who_holds(people, paid, ledger)
             edition = (
                 same.id
                 if same
@@ -82,8 +80,7 @@ def _open(folder: Path) -> tuple[Receipt, Release | None]:
     if not own or {"releases", "silos"} & set(outer.parameters):
         raise InputError(f"{folder} was made from several charges; give the release or the run of one of them")
     release = Release.open(folder) if holds_pairs(folder) else None
-    is_editable = release and release.receipt.mechanism == MECHANISM and not release.receipt.parents
-    return own[-1], release if is_editable else None
+    return own[-1], release if release and release.receipt.is_edition else None
 
 
 def _rows_to_keep(release: Release, people: list[bytes], ledger: AnyLedger) -> Mask:
@@ -94,7 +91,7 @@ def _rows_to_keep(release: Release, people: list[bytes], ledger: AnyLedger) -> M
 
     names = _annotators(rows_folder(receipt.charge_id, erasures.edition_of(receipt)))
     if len(names) != receipt.parameters["pairs"]:
-        raise NoIndexError(
+        raise InputError(
             f"the owner's list of who voted in {release.folder} is damaged or missing; copy it from a backup"
         )
     kept = np.array([not name or gone.isdisjoint(person_hashes(name)) for name in names])
@@ -103,13 +100,13 @@ def _rows_to_keep(release: Release, people: list[bytes], ledger: AnyLedger) -> M
     return kept
 
 
-def _who_holds(names: list[str], paid: Receipt, ledger: AnyLedger) -> erasures.Holders:
+def _who_holds(forgotten: list[bytes], paid: Receipt, ledger: AnyLedger) -> erasures.Holders:
     """Only a charge whose data said who voted has a list of whom it holds."""
     beside = [
         charge for charge in ledger.charges_beside(paid.charge_id) if charge.id and charge.account != paid.account
     ]
     charges = ledger.account(paid.account).charges + beside + [one for c in beside for one in ledger.extensions(c.id)]
-    wanted = {as_number(person_hashes(name)[0]) for name in names}
+    wanted = set(map(as_number, forgotten))
 
     holders: erasures.Holders = {"held_by": [], "may_be_held_by": []}
     unseen = set(wanted)

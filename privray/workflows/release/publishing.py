@@ -75,7 +75,7 @@ def publish_copy(
 
 def derive(pairs: Path, parent: Receipt, options: SpendingOptions, coins: Coins | None, stage: Path) -> Receipt:
     """Write released votes to `stage` at the options' smaller ε, and give their receipt."""
-    before = VotePlan.from_parameters(parent.epsilon or 0, parent.parameters)
+    before = VotePlan.of(parent)
     plan = derive_votes(pairs, before, vote_plan(options).epsilon, coins or Coins(), stage / PAIRS)
     say(f"The votes are derived from those at ε = {before.epsilon:g}, by flipping more of them.")
     paid = parent.model_dump(include={"account", "charge_id", "charged"})
