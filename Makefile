@@ -3,45 +3,57 @@ TORCH_VERSION := 2.13.0
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-# uv is much quicker, but ignores pip's configuration, so it is used only when asked for.
-INSTALLER ?= pip
-# Then torch's dependencies come later, and all is compiled at once. A few packages ship files that do not compile.
-TORCH_FLAGS := $(if $(filter uv,$(INSTALLER)),--no-deps --no-compile)
+LOCK := requirements.lock
+# uv does not read pip's configuration, so it is told pip's index.
+PIP_INDEX = $${PIP_INDEX_URL:-$$($(@D)/bin/pip config get global.index-url 2>/dev/null)}
+INSTALL = index=$(PIP_INDEX); $(@D)/bin/uv pip install -q --python $(@D)/bin/python -c $(LOCK) \
+	$${index:+--default-index "$$index"}
 # The CPU suites expect fp32 and gloo, on a machine with a GPU too.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 # Much of the time goes on one thread's imports, so two processes of one thread beat one of two.
 PYTEST_TWICE := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo docs test test-unit test-slow test-cluster test-gpu test-vllm lint
+.PHONY: install lock demo docs test test-unit test-slow test-cluster test-gpu test-vllm lint
 
 install: $(INSTALLED)
 
 # On Linux the default torch brings gigabytes of CUDA, so a machine with no GPU gets the CPU build first.
-$(INSTALLED) .venv-vllm/.installed: pyproject.toml
+.venv/.tools .venv-vllm/.tools:
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
-		$(@D)/bin/pip install -q $(TORCH_FLAGS) 'torch==$(TORCH_VERSION)+cpu' 2>/dev/null || \
-		$(@D)/bin/pip install -q $(TORCH_FLAGS) 'torch==$(TORCH_VERSION)' --index-url $(TORCH_CPU_INDEX); \
-	fi
-ifeq ($(INSTALLER),uv)
 	$(@D)/bin/pip install -q uv
-	$(@D)/bin/uv pip install -q --python $(@D)/bin/python -e '.[dev]'
-	$(@D)/bin/python -m compileall -qq -j 0 -x /tests/ $(@D)/lib || true
-else
-	$(@D)/bin/pip install -q -e '.[dev]'
-endif
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(@D)/bin/pip install -q --no-deps --no-compile 'torch==$(TORCH_VERSION)+cpu' 2>/dev/null || \
+		$(@D)/bin/pip install -q --no-deps --no-compile 'torch==$(TORCH_VERSION)' --index-url $(TORCH_CPU_INDEX); \
+	fi
 	touch $@
 
-# vLLM holds some packages at older versions, so it gets an environment of its own.
+# PrivRay alone, without the developers' tools.
+.venv/.runtime: .venv/.tools pyproject.toml $(LOCK)
+	$(INSTALL) -e .
+	touch $@
+
+# A few packages ship files that do not compile.
+$(INSTALLED) .venv-vllm/.installed: %/.installed: %/.tools pyproject.toml $(LOCK)
+	$(INSTALL) -e '.[dev]'
+	$(@D)/bin/python -m compileall -qq -j 0 -x /tests/ $(@D)/lib || true
+	touch $@
+
+# One set of versions for `make`, CI and the images. It is resolved together with vLLM, which holds some back.
+lock: .venv/.tools
+	$(BIN)/uv pip compile -q pyproject.toml --all-extras --group images --python-version 3.11 \
+		--python-platform x86_64-manylinux_2_35 --no-annotate --custom-compile-command 'make lock' -o $(LOCK) $(ARGS)
+
+# PrivRay uses vLLM wherever it is installed, so the tests keep it in an environment of its own.
 .venv-vllm/.vllm: .venv-vllm/.installed
-	if nvidia-smi -L >/dev/null 2>&1; then $(@D)/bin/pip install -q -e '.[vllm]'; \
-	else scripts/build-vllm-cpu.sh $(@D); fi
+	if nvidia-smi -L >/dev/null 2>&1; then $(INSTALL) -e '.[vllm]'; \
+	else PIP_CONSTRAINT=$(CURDIR)/$(LOCK) scripts/build-vllm-cpu.sh $(@D); fi
 	touch $@
 
 # The demo keeps a ledger of its own, so that it leaves nothing in yours.
 demo: export PRIVRAY_HOME = $(CURDIR)/runs/demo-home
 demo: export PRIVRAY_LEDGER =
-demo: $(INSTALLED)
+demo: export PYTHONDONTWRITEBYTECODE =
+demo: .venv/.runtime
 	rm -rf runs/demo runs/demo-home
 	$(BIN)/privray submit jobs/demo.yaml
 	$(BIN)/privray evaluate runs/demo --data examples/help_desk_held_out.jsonl
