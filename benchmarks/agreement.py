@@ -22,13 +22,13 @@ from privray.data.files.sources import find_files
 from privray.data.pairs import Skip, Vote
 from privray.data.reader import Reader
 from privray.mechanisms.dpprefsyn import recipes
-from privray.mechanisms.dpprefsyn.contributors import ShardedContributors, row_type
+from privray.mechanisms.dpprefsyn.contributors import ShardedContributors
 from privray.mechanisms.dpprefsyn.plan import DEFAULT_CLUSTERS, NoisySums, SynthesisPlan
-from privray.models.encoder import Encoder
-from privray.models.rewards import Rewards, unit
+from privray.methods import DEFAULT_ENCODER
 from privray.models.source import find_model
 from privray.privacy.coins import Coins
-from privray.workflows.options import DEFAULT_ENCODER
+from privray.reward.encoder import Encoder
+from privray.reward.linear import Rewards, row_type, unit
 
 DATA = {"UKP": ("ukpconvarg1_*", "worker"), "HH": ("hh_*", None)}
 # Label: the recipe, its clusters, and whether it protects annotators.

@@ -14,15 +14,15 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks import common
-from privray.mechanisms.central.features import ENCODER_FEATURES
-from privray.mechanisms.central.noisy_sum import signs
-from privray.mechanisms.central.plan import CentralPlan
+from privray.mechanisms.central import CentralPlan, signs
 from privray.mechanisms.votes.randomized_response import VotePlan
-from privray.models.encoder import Encoder
+from privray.methods import DEFAULT_ENCODER
 from privray.models.source import find_model
 from privray.privacy.accounting import default_delta
+from privray.reward.encoder import Encoder
+from privray.reward.from_a_sum import ENCODER_FEATURES
 from privray.workflows.inputs import PrivateData
-from privray.workflows.options import DEFAULT_ENCODER, ReadingOptions
+from privray.workflows.options import ReadingOptions
 from privray.workflows.plan.simulation import LONGER_WINS, NO_PRIVACY, VotedPairs, agreement, simulate
 
 

@@ -22,7 +22,7 @@ from benchmarks import common
 from benchmarks.sizes import DEVICE, DTYPE
 from benchmarks.small_model import MODEL_HELP, find_or_save
 from benchmarks.turns import Clock, by_turns, now
-from privray.mechanisms.dp_sgd import DpSgdPlan
+from privray.mechanisms.dp_sgd.plan import DpSgdPlan
 from privray.models.loading import load_model
 from privray.models.lora import add_lora
 from privray.models.packing import TokenPair
@@ -33,9 +33,9 @@ from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.objectives.losses import dpo_loss
 from privray.privacy.noise import Noise
 from privray.runtime.allocator import restart_with_cpu_allocator
+from privray.runtime.placement import this_process
 from privray.training.data import PrivateVotes, StepBudget
 from privray.training.steps import steps_for
-from privray.training.workers import this_process
 
 Step = Callable[[list[TokenPair]], None]
 CLIP_NORM = 0.1

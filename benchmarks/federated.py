@@ -103,7 +103,9 @@ def main() -> None:
         for run, data in runs.items():
             if data:
                 size = len(data) * options.batch_size
-                align.run(AlignOptions.parse(data=data, batch_size=size, out=folder / run, **shared), here=train_here)
+                align.run(
+                    AlignOptions.parse(data=data, batch_size=size, out=folder / run, **shared), trainer=train_here
+                )
             raw[run] = privray.evaluate(folder / run, data=held_out)
     table = [
         {"run": run, "accuracy": figure(one, "reward_accuracy", ".1%"), "margin": figure(one, "reward_margin", ".2f")}

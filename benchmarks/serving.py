@@ -24,11 +24,11 @@ import numpy as np
 import psutil
 
 from benchmarks import common, cpu_time
+from privray.generation.engine import Sampling, Sequence
 from privray.models.source import find_model
 from privray.runtime.cluster import silence_telemetry
 from privray.runtime.threads import thread_variables
 from privray.serving.catalogue import EngineSpec, Weights
-from privray.serving.engine import Sampling, Sequence
 
 PROMPT_TOKENS = 32
 

@@ -19,10 +19,11 @@ from typing import Any
 
 from benchmarks import common, cpu_time
 from privray.data.prompts import read_prompts
+from privray.generation.generators import ResponseSettings
+from privray.methods.rules import Workspace
 from privray.models.source import find_model
 from privray.runtime.cluster import silence_telemetry
 from privray.runtime.threads import thread_variables
-from privray.synthesis.generators import Sampling
 from privray.workflows.synth import generating
 from privray.workflows.synth import workflow as synth
 from privray.workflows.synth.options import SynthOptions
@@ -32,18 +33,22 @@ SAMPLE = Path(__file__).parents[1] / "examples" / "help_desk_held_out.jsonl"
 
 
 def bare(options: Any) -> dict[str, Any]:
-    from privray.models.vllm import start_vllm
-    from privray.synthesis.codec import Codec
-    from privray.synthesis.local import LocalGenerator
-    from privray.synthesis.vllm_engine import sampling_parameters
+    from privray.generation.local import LocalGenerator
+    from privray.generation.vllm_engine import start_vllm
+    from privray.models.tokenizing import PairEncoder, load_tokenizer
 
     prompts, started = read_prompts(str(PROMPTS), options.prompts).conversations, time.time()
-    sampling = Sampling(5, options.max_new_tokens, 0.9)
-    generator = LocalGenerator.check(find_model(options.model), options.engine, sampling, 1, prompts)
+    sampling = ResponseSettings(5, options.max_new_tokens, 0.9)
+    generator = LocalGenerator.of(find_model(options.model), options.engine, sampling)
     if options.engine == "vllm":
+        from vllm import SamplingParams
+
+        encoder = PairEncoder(load_tokenizer(generator.source), generator.context)
+        inputs = [{"prompt_token_ids": encoder.prompt_tokens(prompt)} for prompt in prompts]
+        stops = {"stop_token_ids": list(encoder.end_tokens), "detokenize": False}
+        parameters = SamplingParams(n=5, temperature=0.9, max_tokens=options.max_new_tokens, seed=0, **stops)
         llm, began, cpu = start_vllm(generator.source, generator.context), time.time(), time.process_time()
-        inputs = [{"prompt_token_ids": tokens} for tokens in Codec(generator).encode(prompts).values()]
-        answers = llm.generate(inputs, sampling_parameters(generator, None, 0), use_tqdm=False)
+        answers = llm.generate(inputs, parameters, use_tqdm=False)
         tokens = sum(len(output.token_ids) for answer in answers for output in answer.outputs)
     else:
         engine, began, cpu = generator.start(), time.time(), time.process_time()
@@ -80,7 +85,7 @@ def pipeline(options: Any) -> dict[str, Any]:
         out, started = Path(name, "set"), time.time()
         given = {"generator": options.model, "engine": options.engine, "max_new_tokens": options.max_new_tokens}
         job = SynthOptions.parse(data=SAMPLE, prompts=PROMPTS, max_prompts=options.prompts, epsilon=4, out=out, **given)
-        generation = synth._begin(job, out, Path(name), None)
+        generation = synth._begin(job, Workspace(out, Path(name), Path(name), None))
         generators, scorers = generation.pools
         mark, spent, stream = Path(name, "mark"), Counter(), generating.stream
 

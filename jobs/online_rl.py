@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--learning-rate", type=float, default=1e-6)
     parser.add_argument("--beta", type=float, default=0.04, help="the KL penalty, which limits reward hacking")
     options = parser.parse_args(argv)
-    if not options.prompts and "synthesis" not in read_receipt(options.rewards).parameters:
+    if not options.prompts and not read_receipt(options.rewards).facts.synthesis:
         parser.error("a reward model needs --prompts, which must be public: the policy may repeat them")
 
     # The libraries read this at import.

@@ -166,7 +166,7 @@ def scrub(
     """
 
 def plan(
-    data: str | PathLike[str] | Sequence[str | PathLike[str] | dict[str, Any]] | Dataset | int | None = [],
+    data: str | PathLike[str] | Sequence[str | PathLike[str] | dict[str, Any]] | Dataset | None = [],
     *,
     ledger: str | PathLike[str] | None = None,
     columns: str | dict[str, Any] | None = None,
@@ -179,7 +179,7 @@ def plan(
     max_per_annotator: int | None = None,
     protect: Literal["person", "row"] | None = None,
     repeats: Literal["once", "separate"] | None = None,
-    method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo"] | None = "privdpo",
+    method: Literal["privdpo", "central", "dp-sgd", "rr", "duchi", "piecewise", "dpo"] | None = "privdpo",
     delta: float | None = None,
     sft: bool | None = False,
     epochs: int | None = None,
@@ -204,8 +204,7 @@ def plan(
     `memory` estimates which ways of training fit; that needs no rows or ε.
 
     Args:
-        data: private preference data, to forecast quality from; in Python, a number stands for rows (default:
-            plan from --rows)
+        data: private preference data, to forecast quality from (default: plan from --rows)
         ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
             or else a file in PRIVRAY_HOME)
         columns: which columns hold what, as in prompt=q,a=x,b=y,vote=label (default: found from their names)
@@ -224,8 +223,8 @@ def plan(
             says who voted)
         repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
             once, unless that would leave many out)
-        method: the privacy method; dp-sgd protects the text as well as the votes, and dpo is not private
-            (default: privdpo)
+        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too; rr, duchi,
+            piecewise and dpo, which is not private, are baselines (default: privdpo)
         delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
         sft: fine-tune on the responses first, within the same budget (default: off)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
@@ -380,7 +379,7 @@ def align(
     epsilon: float | None = None,
     account: str | None = None,
     fresh_coins: bool | None = False,
-    method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo"] | None = "privdpo",
+    method: Literal["privdpo", "central", "dp-sgd", "rr", "duchi", "piecewise", "dpo"] | None = "privdpo",
     delta: float | None = None,
     sft: bool | None = False,
     epochs: int | None = None,
@@ -448,8 +447,8 @@ def align(
             own)
         account: the ledger account to charge (default: the one that knows this data, or a new one)
         fresh_coins: pay again for rows that were released before, with new noise (default: off)
-        method: the privacy method; dp-sgd protects the text as well as the votes, and dpo is not private
-            (default: privdpo)
+        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too; rr, duchi,
+            piecewise and dpo, which is not private, are baselines (default: privdpo)
         delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
         sft: fine-tune on the responses first, within the same budget (default: off)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
@@ -531,7 +530,7 @@ def fit_reward(
     epsilon: float | None = None,
     account: str | None = None,
     fresh_coins: bool | None = False,
-    method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo"] | None = "privdpo",
+    method: Literal["privdpo", "central", "dp-sgd", "rr", "duchi", "piecewise", "dpo"] | None = "privdpo",
     delta: float | None = None,
     sft: bool | None = False,
     epochs: int | None = None,
@@ -598,8 +597,8 @@ def fit_reward(
             own)
         account: the ledger account to charge (default: the one that knows this data, or a new one)
         fresh_coins: pay again for rows that were released before, with new noise (default: off)
-        method: the privacy method; dp-sgd protects the text as well as the votes, and dpo is not private
-            (default: privdpo)
+        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too; rr, duchi,
+            piecewise and dpo, which is not private, are baselines (default: privdpo)
         delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
         sft: not for a reward model; give an `align --sft` run's reference/ as --model (default: off)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
@@ -895,7 +894,7 @@ def sweep(
     epsilon: float | None = None,
     account: str | None = None,
     fresh_coins: bool | None = False,
-    method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo"] | None = "privdpo",
+    method: Literal["privdpo", "central", "dp-sgd", "rr", "duchi", "piecewise", "dpo"] | None = "privdpo",
     delta: float | None = None,
     sft: bool | None = False,
     epochs: int | None = None,
@@ -936,8 +935,8 @@ def sweep(
     judged_prompts: int | None = 200,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
-    methods: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo", "dpprefsyn", "random-reward"]
-    | Sequence[Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo", "dpprefsyn", "random-reward"]]
+    methods: Literal["privdpo", "central", "dp-sgd", "dpprefsyn", "rr", "duchi", "piecewise", "dpo", "random-reward"]
+    | Sequence[Literal["privdpo", "central", "dp-sgd", "dpprefsyn", "rr", "duchi", "piecewise", "dpo", "random-reward"]]
     | str
     | None = [],
     epsilons: float | Sequence[float] | str | None = [],
@@ -986,8 +985,8 @@ def sweep(
         account: the ledger account to charge (default: the one that knows this data, or a new one)
         fresh_coins: pay for a new release for each seed, even of rows that were released before, so that the
             intervals cover the privacy noise too (default: off)
-        method: the privacy method; dp-sgd protects the text as well as the votes, and dpo is not private
-            (default: privdpo)
+        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too; rr, duchi,
+            piecewise and dpo, which is not private, are baselines (default: privdpo)
         delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
         sft: fine-tune on the responses first, within the same budget (default: off)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
@@ -1446,7 +1445,7 @@ class audit:
         max_per_annotator: int | None = None,
         protect: Literal["person", "row"] | None = None,
         repeats: Literal["once", "separate"] | None = None,
-        method: Literal["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "central", "dpo", "dpprefsyn"]
+        method: Literal["privdpo", "central", "dp-sgd", "dpprefsyn", "rr", "duchi", "piecewise", "dpo"]
         | None = "privdpo",
         delta: float | None = None,
         sft: bool | None = False,

@@ -10,11 +10,14 @@ import pytest
 from fastapi.testclient import TestClient
 
 import privray
+from privray.artifacts.publishing import private_questions
+from privray.data.prompts import store_prompts
 from privray.federated.rounds import Rounds
 from privray.federated.routes import application
 from privray.federated.silo import Silo
 from privray.ledger.store import Ledger
-from privray.workflows.synth import private_prompts
+from privray.workflows.synth.options import SynthOptions
+from privray.workflows.synth.workflow import require_public
 from tests.helpers import ROOT, numbered, read_jsonl, released, sentences
 
 
@@ -327,6 +330,7 @@ def test_a_run_with_a_config_of_version_3_resumes_and_a_sweep_of_version_2_goes_
 
 def test_a_charge_for_records_still_knows_its_private_prompts(guarded):
     [file] = guarded.glob("home/owner/charges/*/questions.npy")
-    prompts = [(("user", read_jsonl(guarded / "secret.jsonl")[2]["prompt"]),)]
+    (public := guarded / "public.txt").write_text(read_jsonl(guarded / "secret.jsonl")[2]["prompt"])
+    options = SynthOptions.parse(data="-", out="-", prompts=public, generator="-")
     with pytest.raises(privray.InputError, match="in the private data too"):
-        private_prompts.require_public(prompts, private_prompts.remembered(file.parent.name))
+        require_public(store_prompts(str(public), None, guarded), private_questions(file.parent.name), options)

@@ -47,6 +47,6 @@ def alone():
 
 def train_here(monkeypatch):
     """Runs the loop in this process even in a job. Starting a Ray worker takes longer than these runs do."""
-    from privray.training.workers import this_process
+    from privray.runtime.placement import this_process
 
     monkeypatch.setattr("privray.workflows.align.workflow.choose_workers", lambda _: this_process())

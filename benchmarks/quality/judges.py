@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from privray.models.sampling import continuations
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from privray.models.loading import load_for_inference
-from privray.models.sampling import continuations
 from privray.models.source import find_model
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 

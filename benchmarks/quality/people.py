@@ -87,7 +87,7 @@ class HeldOut:
     def of_policy(self, run: Path) -> NDArray[np.float64]:
         """By the implicit reward of its own objective."""
         own, tokens = log_probs(str(run), self.exchanges)
-        return self.agreement(implicit_rewards(read_receipt(run).parameters["training"], own, self.reference, tokens))
+        return self.agreement(implicit_rewards(read_receipt(run).training, own, self.reference, tokens))
 
     def of_reward_model(self, run: Path) -> NDArray[np.float64]:
         scorer = ModelScorer(find_model(str(run / "model")), MAX_LENGTH, "fp32")

@@ -65,7 +65,7 @@ def _parameter(name: str, field: FieldInfo, is_first: bool) -> Parameter:
     kinds = _accepted(field.annotation, field.metadata)
     if name in DATA_OPTIONS and Sequence[_Place] in kinds:
         # One sequence for both, since mypy cannot type a list against two.
-        kinds = [_Place, Sequence[_Place | dict[str, Any]], Dataset, *[int] * (int in kinds)]
+        kinds = [_Place, Sequence[_Place | dict[str, Any]], Dataset]
     # None stands for the default.
     annotation = reduce(or_, kinds if field.is_required() else [*kinds, None])
     kind = Parameter.POSITIONAL_OR_KEYWORD if is_first else Parameter.KEYWORD_ONLY

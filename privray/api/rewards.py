@@ -6,7 +6,8 @@ from typing import Any
 
 from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.lineage import inherited_limits, inherited_receipts
-from privray.artifacts.signing import signer_after
+from privray.artifacts.publishing import signer_after
+from privray.artifacts.rewards import PaidRewards, open_rewards
 from privray.data.conversations import prompt_turns
 from privray.data.messages import messages
 from privray.data.pairs import RowError, SkipRow
@@ -14,7 +15,6 @@ from privray.ledger.history import now
 from privray.models.source import find_model
 from privray.privacy.receipt import ModelName
 from privray.runtime.errors import InputError
-from privray.workflows.synth.paid_rewards import PaidRewards, open_rewards
 
 
 class RewardFunction:

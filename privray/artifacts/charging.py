@@ -6,16 +6,17 @@ import secrets
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
-from privray.artifacts.signing import signer
 from privray.data.selection import PrivatePairs
 from privray.data.snapshot import Mask, Snapshot, distinct
 from privray.ledger.accounts import Charge, State
 from privray.ledger.balances import Spending
 from privray.ledger.datasets import SAMPLE_SIZE, Contents, DataSample
 from privray.ledger.opening import AnyLedger
-from privray.privacy.accounting import events_of
+from privray.privacy.accounting import Gaussian, events_of
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit
 from privray.privacy.receipt import Sign, has_receipt
@@ -27,7 +28,7 @@ from privray.runtime.locations import locate
 from privray.runtime.locks import in_turn
 from privray.runtime.storage import write_atomically
 
-_PENDING = "pending.json"
+_PENDING, _PENDING_VERSION = "pending.json", 2
 _ALL = slice(None)
 
 
@@ -79,11 +80,65 @@ def data_in_turn(snapshot: Snapshot) -> AbstractContextManager[None]:
     return in_turn(owner_folder("locks") / hashlib.sha256(snapshot.text_digest).hexdigest()[:32])
 
 
-def _read(pending: Path) -> dict[str, str]:
+def _read(pending: Path) -> dict[str, Any]:
     """A damaged record cannot be replayed, so the run pays again."""
     with suppress(FileNotFoundError, ValueError):
         return json.loads(pending.read_bytes())
     return {}
+
+
+class Plan(Protocol):
+    """The one frozen description that both a mechanism's noise and its receipt are made from.
+
+    If it draws Gaussian noise, it lists that as `events` too. `parameters` must hold all that the noise depends on.
+    """
+
+    @property
+    def guarantee(self) -> Guarantee: ...
+
+    def parameters(self) -> dict[str, Any]: ...
+
+    def protected(self) -> str: ...
+
+
+class Purchase(NamedTuple):
+    """What a charge is for. `bound_to` names any input of the noisy step that neither the plan nor the pairs fix."""
+
+    mechanism: str
+    plan: Plan
+    pairs: PrivatePairs
+    bound_to: str = ""
+    steps: int | None = None
+
+
+# Version 1 of `pending.json` bound a charge to this spelling of its plan.
+_VOTES = "VotePlan(epsilon={epsilon}, max_per_annotator={max_per_annotator}, ties={ties!r}, by_collector={collected})"
+_COEFFICIENTS = f"CoefficientPlan(mechanism={{mechanism!r}}, votes={_VOTES}, visits={{visits}}, steps={{steps}})"
+_FIRST_SPELLINGS = {
+    "randomized-response": _VOTES,
+    "duchi": _COEFFICIENTS,
+    "piecewise": _COEFFICIENTS,
+    "dp-sgd": "DpSgdPlan(epsilon={epsilon}, delta={delta}, noise_multiplier={noise_multiplier}, sampling_rate="
+    "{sampling_rate}, steps={steps}, clip_norm={clip_norm}, records={records}, by_annotator={by_annotator})",
+    "central": "(CentralPlan(epsilon={epsilon}, delta={delta}, noise_multiplier={noise_multiplier}, "
+    "by_annotator={by_annotator}), {bound_to!r})",
+    "dpprefsyn": "(SynthesisPlan(epsilon={epsilon}, delta={delta}, recipe={recipe!r}, clusters={clusters}, "
+    "records={records}, by_annotator={by_annotator}, sums={sums}), {bound_to!r})",
+}
+
+
+def _binding(purchase: Purchase, account: str | None, version: int = _PENDING_VERSION) -> str:
+    mechanism, plan, pairs, bound_to, _ = purchase
+    cost, values = plan.guarantee, plan.parameters()
+    text = json.dumps(
+        [data_digest(pairs), mechanism, vars(cost), values, bound_to, account], sort_keys=True, default=str
+    )
+    if version == 1:
+        values |= {"epsilon": float(cost.epsilon), "delta": float(cost.delta), "collected": "randomized_by" in values}
+        values["sums"] = {name: Gaussian(**event) for name, event in values.get("sums", {}).items()}
+        spelt = _FIRST_SPELLINGS.get(mechanism, "None").format(mechanism=mechanism, bound_to=bound_to, **values)
+        text = f"({data_digest(pairs)!r}, {cost!r}, {mechanism!r}, {spelt}, {account!r})"
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -101,7 +156,7 @@ class Payer:
 
     @property
     def sign(self) -> Sign:
-        return signer(self.ledger, self.out)
+        return partial(self.ledger.sign, output=str(self.out))
 
     def require_room(self, cost: Guarantee, plan: object = None) -> None:
         """Refuse before the slow work. An interrupted run may have paid already, so it is let through.
@@ -129,42 +184,26 @@ class Payer:
         """Whether a run for this very output paid one of these charges, and was killed before it published."""
         return self._pending.exists() and any(charge.output == str(self.out) for charge in charges)
 
-    def is_finishing(
-        self, charges: list[Charge], pairs: PrivatePairs, cost: Guarantee, mechanism: str, plan: object
-    ) -> bool:
-        """As `may_be_finishing`, and `paying` would replay that run's coins."""
-        return self.may_be_finishing(charges) and (
-            _read(self._pending).get("binding") == self._binding(pairs, cost, mechanism, plan)
-        )
-
-    def _binding(self, pairs: PrivatePairs, cost: Guarantee, mechanism: str, plan: object) -> str:
-        return hashlib.sha256(repr((data_digest(pairs), cost, mechanism, plan, self.account)).encode()).hexdigest()
+    def would_replay(self, purchase: Purchase) -> bool:
+        """Say whether an interrupted run left its key for this very purchase."""
+        pending = _read(self._pending)
+        return bool(pending) and pending.get("binding") == _binding(purchase, self.account, pending["format_version"])
 
     @contextmanager
-    def paying(
-        self,
-        pairs: PrivatePairs,
-        cost: Guarantee,
-        mechanism: str,
-        plan: object,
-        coins: Coins | None = None,
-        *,
-        steps: int | None = None,
-    ) -> Iterator[tuple[Charge, Coins]]:
+    def paying(self, purchase: Purchase, coins: Coins | None = None) -> Iterator[tuple[Charge, Coins]]:
         """Commit a charge and hand out its coins. The block must publish the output.
 
         Until it has, the key stays in the owner's folder. A rerun replays it, free, only for the very
         same votes and plan, and so writes the very same output. Anything else gets a new key and pays.
         """
-        binding, pending = self._binding(pairs, cost, mechanism, plan), _read(self._pending)
-        if pending.get("binding") != binding:
-            pending = self._begin(binding, coins)
+        mechanism, plan, pairs, _, steps = purchase
+        pending = _read(self._pending) if self.would_replay(purchase) else self._begin(purchase, coins)
         text_digest, sample = pairs.snapshot.text_digest, sample_of(pairs.snapshot)
         self.ledger.list_data(contents_of(pairs.snapshot), text_digest=text_digest)
 
         def reserve() -> Charge:
             return self.ledger.reserve(
-                cost,
+                plan.guarantee,
                 account=self.account,
                 text_digest=text_digest,
                 idempotency_key=pending["idempotency_key"],
@@ -178,7 +217,7 @@ class Payer:
         try:
             charge = reserve()
             if charge.state == State.CANCELLED:
-                pending = self._begin(binding, coins)
+                pending = self._begin(purchase, coins)
                 charge = reserve()
         except BudgetError as error:
             self._pending.unlink()
@@ -189,12 +228,14 @@ class Payer:
             charge = self.ledger.commit(charge.id)
         self._announce(charge)
         yield charge, Coins(bytes.fromhex(pending["key"]))
-        self._pending.unlink(missing_ok=True)
+        # A method may have kept its features beside the key, for a rerun to replay the noise on.
+        for path in (self._pending, *self.state.glob("features-*.npy")):
+            path.unlink(missing_ok=True)
 
-    def _begin(self, binding: str, coins: Coins | None) -> dict[str, str]:
-        key = (coins or Coins()).key.hex()
+    def _begin(self, purchase: Purchase, coins: Coins | None) -> dict[str, str]:
+        key, binding = (coins or Coins()).key.hex(), _binding(purchase, self.account)
         pending = {"binding": binding, "idempotency_key": secrets.token_hex(16), "key": key, "out": str(self.out)}
-        write_atomically(self._pending, json.dumps({"format_version": 1, **pending}))
+        write_atomically(self._pending, json.dumps({"format_version": _PENDING_VERSION, **pending}))
         return pending
 
     def other_charges(self, charge: Charge) -> list[str]:

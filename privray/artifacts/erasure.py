@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from privray.artifacts.vote_index import forgotten_under
 from privray.data.identity import Forgotten
 from privray.ledger.accounts import Charge
-from privray.ledger.erasures import Holders, edition_of, own_entries
 from privray.ledger.opening import AnyLedger, ledger_at_hand
-from privray.privacy.receipt import Receipt, has_receipt
+from privray.privacy.facts import Holders
+from privray.privacy.receipt import Kind, Receipt, has_receipt
 from privray.runtime.errors import InputError
 from privray.runtime.locations import locate
 
@@ -47,7 +47,7 @@ def require_nobody_forgotten(what: object, receipts: Iterable[Receipt], location
 def _holding(
     receipt: Receipt, erasures: list[tuple[Charge, Holders | None]], ledger: AnyLedger
 ) -> list[tuple[Charge, str]]:
-    editions, found = {edition_of(entry) for entry in own_entries(receipt)}, []
+    editions, found = {entry.edition for entry in receipt.own_entries()}, []
     for erasure, holders in erasures:
         if holders is None:
             # It was cut short, or its release is unsigned, so the ledger has no list of what held the person.
@@ -62,15 +62,10 @@ def _holding(
 
 def _way_on(receipt: Receipt, erasure: Charge, erasures: list[tuple[Charge, Holders | None]], ledger: AnyLedger) -> str:
     """Name the newest edition that holds nobody who was forgotten: of the same release, or else of the erasure's."""
-    roots = [entry.charge_id for entry in own_entries(receipt) if ledger.charge(entry.charge_id)]
+    roots = [entry.charge_id for entry in receipt.own_entries() if ledger.charge(entry.charge_id)]
     for root in dict.fromkeys([*roots, str(erasure.extends)]):
         for _, place, one in reversed(ledger.receipts(charge=root)):
-            if (
-                one.is_edition
-                and one.parameters.get("pairs")
-                and not _holding(one, erasures, ledger)
-                and _is_there(place)
-            ):
+            if one.is_edition and one.kind is Kind.VOTES and not _holding(one, erasures, ledger) and _is_there(place):
                 return f"The newest edition without them is {place}."
     return "No edition without them is at hand. Start again from the private data, which now leaves them out."
 

@@ -11,16 +11,20 @@ from numpy.typing import NDArray
 from privray.data.pair_files import PAIRS, holds_thumbs, part_files, read_part
 from privray.ledger.accounts import Charge
 from privray.ledger.opening import AnyLedger
-from privray.mechanisms.central.plan import MECHANISM as CENTRAL
-from privray.mechanisms.dpprefsyn.plan import MECHANISM as DPPREFSYN
 from privray.mechanisms.votes.randomized_response import VotePlan
-from privray.models.rewards import BY_REWARD_MODEL, REWARDS
-from privray.models.source import ModelSource, find_model
-from privray.privacy.receipt import RANDOMIZED_RESPONSE, Receipt, has_receipt, read_receipt, require_unedited
+from privray.privacy.receipt import (
+    RANDOMIZED_RESPONSE,
+    Kind,
+    Receipt,
+    has_receipt,
+    read_receipt,
+    require_unedited,
+)
+from privray.reward.linear import REWARDS
 from privray.runtime.arrays import load_array
 from privray.runtime.errors import InputError
-from privray.runtime.locations import is_s3, locate
-from privray.runtime.storage import is_partial
+from privray.runtime.locations import copy_file, is_s3, locate
+from privray.runtime.storage import copy_folder, is_partial
 
 PAIR_FILES = f"{PAIRS}/"
 SOFT_LABELS = "soft_labels.npy"
@@ -28,7 +32,10 @@ SOFT_LABELS = "soft_labels.npy"
 
 @dataclass(frozen=True)
 class Release:
-    """Released pairs or rewards, whose files match their receipt. Using them costs nothing."""
+    """Released pairs or rewards, whose files match their receipt. Using them costs nothing.
+
+    `open` gives the subclass for the folder's kind. These defaults are for votes that were never flipped.
+    """
 
     folder: Path
     receipt: Receipt
@@ -40,20 +47,19 @@ class Release:
         if not any(name.startswith(needed) for name in outer.files):
             if REWARDS in outer.files:
                 raise InputError(f"{folder} has no pairs yet; repeat its `privray synth` to finish it")
-            what = "released pairs"
-            if needed != PAIR_FILES:
-                named = outer.parameters.get("reward_model", {}).get("name")
-                what = f"rewards; give {named or 'a folder that `privray synth` wrote, or a finished `fit-reward` run'}"
-            raise InputError(f"{folder} holds no {what}")
+            if needed == PAIR_FILES:
+                raise InputError(f"{folder} holds no released pairs")
+            model = outer.facts.reward_model
+            cure = model.name if model else "a folder that `privray synth` wrote, or a finished `fit-reward` run"
+            raise InputError(f"{folder} holds no rewards; give {cure}")
         # A run's own receipt is for its model. What it trained on came under its first parent's.
         receipt = outer.parents[0] if outer.base_model and outer.parents else outer
-        if receipt.mechanism not in (RANDOMIZED_RESPONSE, CENTRAL, DPPREFSYN, BY_REWARD_MODEL):
+        if receipt.kind not in _RELEASES:
             raise InputError(f"{folder} holds no released pairs")
-        if problems := outer.file_problems(folder, under=needed):
-            raise InputError(f"{folder} does not match its receipt: {problems[0]}")
-        release = Release(folder, receipt)
-        for one in release.mixed or [release]:
-            if abs(one.flip_probability - one.receipt.parameters.get("flip_probability", 0)) > 1e-12:
+        _require_unchanged(folder, needed)
+        release = _RELEASES[receipt.kind](folder, receipt)
+        for one in release.parts:
+            if abs(one.flip_probability - (one.receipt.facts.flip_probability or 0)) > 1e-12:
                 raise InputError(f"{folder} has a receipt whose ε is not that of its flip rate")
         require_unedited(folder)
         return release
@@ -63,73 +69,111 @@ class Release:
         return self.folder / PAIRS
 
     @property
-    def is_synthetic(self) -> bool:
-        return self.receipt.mechanism in (DPPREFSYN, BY_REWARD_MODEL)
+    def count(self) -> int:
+        return self.receipt.facts.pairs or 0
 
     @property
-    def is_central(self) -> bool:
-        return self.receipt.mechanism == CENTRAL
-
-    def refuse_if_central(self, action: str, cure: str = "pay for a new release from the private data") -> None:
-        if self.is_central:
-            raise InputError(
-                f"{self.folder} cannot be {action}, because it was made by --method central, in which every person "
-                f"affects every row; {cure}"
-            )
-
-    def soft_labels(self) -> NDArray[np.float64] | None:
-        """For each row of a central release, its reward's probability that `chosen` wins. Others have none."""
-        if not self.is_central:
-            return None
-        if problems := read_receipt(self.folder).file_problems(self.folder, under=SOFT_LABELS):
-            raise InputError(f"{self.folder} does not match its receipt: {problems[0]}")
-        return np.array(load_array(self.folder / SOFT_LABELS), np.float64)
-
-    @property
-    def mixed(self) -> list["Release"]:
-        """The releases that a run on several has side by side."""
-        return [Release(self.folder, one) for one in self.receipt.parents if "releases" in self.receipt.parameters]
-
-    @property
-    def plan(self) -> VotePlan:
-        self.refuse_if_central("derived from, reused in a sweep or mixed with another release")
-        if self.mixed:
-            raise InputError(
-                f"{self.folder} mixes several releases, so it has no single ε; use each of those releases instead"
-            )
-        return VotePlan.of(self.receipt)
+    def parts(self) -> list["Release"]:
+        """The releases whose rows it holds, side by side."""
+        return [self]
 
     @property
     def flip_probability(self) -> float:
-        """A mixture's is the mean."""
-        if self.mixed:
-            return float(self.flip_probabilities().mean())
-        return 0.0 if self.is_synthetic or self.is_central else self.plan.flip_probability
+        return 0.0
 
     def flip_probabilities(self) -> NDArray[np.float64]:
-        """For each row."""
-        parts = self.mixed or [self]
-        return np.repeat([one.flip_probability for one in parts], [one.receipt.parameters["pairs"] for one in parts])
+        """Give each row's flip probability."""
+        return np.repeat([one.flip_probability for one in self.parts], [one.count for one in self.parts])
+
+    def as_votes(self, action: str) -> "VoteRelease":
+        """Refuse an `action`, such as "extended", that only one release of flipped votes allows."""
+        raise InputError(f"{self.folder} cannot be {action}, because it holds synthetic pairs")
 
     @property
     def is_thumbs(self) -> bool:
         return holds_thumbs(self.pairs)
 
     def role_orders(self) -> set[tuple[str, ...]]:
-        """Those of its first file."""
+        """Give the orders of roles that its first file has."""
         return {layout for text, _ in read_part(part_files(self.pairs)[0]) for layout in text.layouts()}
 
-    def encoder(self, moved_to: str | None) -> ModelSource:
-        """The very weights that the rewards were fitted with."""
-        named = self.receipt.parameters["encoder"]
-        try:
-            return find_model(moved_to or named["name"], named["revision"])
-        except InputError as error:
-            raise InputError(f"{self.folder} needs --encoder {named['name']}, as it was fitted with: {error}") from None
+    def copy_to(self, stage: Path) -> None:
+        """Copy the pairs, and whatever else was paid for with them."""
+        copy_folder(self.pairs, stage / PAIRS)
+        for name in {REWARDS, SOFT_LABELS}.intersection(read_receipt(self.folder).files):
+            _require_unchanged(self.folder, name)
+            copy_file(self.folder / name, stage / name)
+
+
+class VoteRelease(Release):
+    """Votes that were flipped at one rate."""
+
+    @property
+    def plan(self) -> VotePlan:
+        return VotePlan.of(self.receipt)
+
+    @property
+    def flip_probability(self) -> float:
+        return self.plan.flip_probability
+
+    def as_votes(self, action: str) -> "VoteRelease":
+        return self
+
+
+class Mixture(Release):
+    """What a run on several releases of votes holds."""
+
+    @property
+    def parts(self) -> list[Release]:
+        return [VoteRelease(self.folder, one) for one in self.receipt.parents]
+
+    @property
+    def flip_probability(self) -> float:
+        return float(self.flip_probabilities().mean())
+
+    def as_votes(self, action: str) -> VoteRelease:
+        raise InputError(
+            f"{self.folder} mixes several releases, so it has no single ε; use each of those releases instead"
+        )
+
+
+class PredictedRelease(Release):
+    """The data's own pairs, with the votes that a private mechanism predicts, as `central`'s reward does."""
+
+    def as_votes(self, action: str) -> VoteRelease:
+        raise InputError(
+            f"{self.folder} cannot be {action}, because it was made by --method {self.receipt.mechanism}, in which "
+            "every person affects every row; pay for a new release from the private data"
+        )
+
+    def soft_labels(self) -> NDArray[np.float64]:
+        """Give each row's probability that `chosen` wins."""
+        if SOFT_LABELS not in read_receipt(self.folder).files:
+            return np.ones(self.count)
+        _require_unchanged(self.folder, SOFT_LABELS)
+        return np.array(load_array(self.folder / SOFT_LABELS), np.float64)
+
+
+class SyntheticSet(Release):
+    """Private rewards, and once its job has finished, the pairs that those ranked."""
+
+
+_RELEASES: dict[Kind, type[Release]] = {
+    Kind.VOTES: VoteRelease,
+    Kind.MIXTURE: Mixture,
+    Kind.PREDICTED: PredictedRelease,
+    Kind.REWARDS: SyntheticSet,
+    Kind.SYNTHETIC: SyntheticSet,
+}
+
+
+def _require_unchanged(folder: Path, under: str) -> None:
+    if problems := read_receipt(folder).file_problems(folder, under=under):
+        raise InputError(f"{folder} does not match its receipt: {problems[0]}")
 
 
 def holds_pairs(folder: Path) -> bool:
-    """A run on true votes has none."""
+    """Say whether a folder has released pairs, which a run on true votes lacks."""
     return any(name.startswith(PAIR_FILES) for name in read_receipt(folder).files)
 
 
@@ -154,7 +198,7 @@ def find_release(locations: list[str], needed: str = PAIR_FILES) -> Release | No
 def summary(out: Path, receipt: Receipt) -> dict[str, Any]:
     """A receipt's headline, as the commands that write one return it."""
     fields = receipt.model_dump(mode="json", exclude={"format_version", "created", "parents", "files"})
-    return {"out": str(out), "pairs": receipt.parameters.get("pairs"), **fields}
+    return {"out": str(out), "pairs": receipt.facts.pairs, **fields}
 
 
 def releases_at_hand(charge: Charge, ledger: AnyLedger, needed: str = PAIR_FILES) -> list[Release]:

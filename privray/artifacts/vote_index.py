@@ -27,9 +27,8 @@ from privray.data.columns import normal_path
 from privray.data.identity import Forgotten
 from privray.data.scanning import snapshot_of_release
 from privray.data.selection import PrivatePairs
-from privray.data.snapshot import Keys, Snapshot, is_among
+from privray.data.snapshot import Keys, Snapshot, is_among, joint_keys
 from privray.ledger.accounts import Charge, ConflictError, State
-from privray.ledger.erasures import edition_of
 from privray.ledger.opening import AnyLedger
 from privray.mechanisms.votes.extension import ALIAS, ROW, Released
 from privray.privacy.receipt import Receipt
@@ -175,8 +174,8 @@ def begin_index(charge_id: str, released: Released, settings: IndexSettings, con
 
 
 def index_people(charge_id: str, pairs: PrivatePairs, settings: IndexSettings) -> None:
-    """Note whom a charge holds, where its mechanism releases no vote of theirs."""
-    if settings.annotator_column:
+    """Note whom a charge holds, unless its mechanism has indexed their released votes."""
+    if settings.annotator_column and not _Segments(charge_id).exists:
         rows = Released.of(pairs.snapshot, pairs.kept, np.zeros_like(pairs.kept), np.empty(0, np.uint64)).rows
         begin_index(charge_id, Released(rows, np.zeros(len(rows), np.bool_)), settings)
 
@@ -223,7 +222,7 @@ class VoteIndex:
 
         if self._in_ledger() - self._in_index():
             raise segments.stale()
-        if lost := self._in_index().union([edition_of(receipt)]) - self._in_ledger() - {receipt.charge_id}:
+        if lost := self._in_index().union([receipt.edition]) - self._in_ledger() - {receipt.charge_id}:
             raise InputError(
                 f"the ledger lacks edition {min(lost)} of this release, so a vote could be randomized twice. It may "
                 "come from an older backup; restore the latest ledger and owner's folder, or pay again with "
@@ -273,14 +272,14 @@ class VoteIndex:
     def _begin_from_a_folder(self) -> None:
         """Before version 3, a release got its index only when it was first extended."""
         root = self.receipt.charge_id
-        if edition_of(self.receipt) != root and self._ledger.charge(edition_of(self.receipt)) is None:
-            raise InputError(f"the ledger lacks edition {edition_of(self.receipt)}; restore the latest backup")
-        first = next((one for one in self._at_hand if edition_of(one.receipt) == root), None)
+        if self.receipt.edition != root and self._ledger.charge(self.receipt.edition) is None:
+            raise InputError(f"the ledger lacks edition {self.receipt.edition}; restore the latest backup")
+        first = next((one for one in self._at_hand if one.receipt.edition == root), None)
         if first is None or self._segments.count > 1 or self._in_ledger():
             raise self._segments.stale()
 
         config, ids = _config(first), rows_folder(root, root)
-        has_names = first.receipt.parameters.get("max_per_annotator") or config.get("id_column")
+        has_names = first.receipt.facts.max_per_annotator or config.get("id_column")
         if has_names and not is_occupied(ids):
             raise self._segments.stale()
         with scratch() as folder, self._segments.reading(ids):
@@ -339,3 +338,15 @@ def open_index(receipt: Receipt, ledger: AnyLedger, named: Release | None = None
         raise InputError(f"PRIVRAY_TOKEN may not spend on account {receipt.account!r}")
     with in_turn(owner_folder("charges", Path(receipt.charge_id).name) / "index.lock"):
         yield VoteIndex(receipt, charge, ledger, named)
+
+
+def content_of(pairs: PrivatePairs, erasures: int) -> str:
+    """Tell an edition from any other: by its rows, by how they are cut into files, and by who had been forgotten."""
+    index, keys = pairs.snapshot.index, pairs.snapshot.keys
+    rows = np.sort(joint_keys(index["high"], index["low"], keys["id"], keys["person"])[pairs.kept])
+    beside = (
+        int(index["lengths"].sum(dtype=np.int64)),
+        sorted(pairs.snapshot.forgotten.people),
+        erasures,
+    )
+    return hashlib.sha256(rows.tobytes() + repr(beside).encode()).hexdigest()

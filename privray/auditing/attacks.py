@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from privray.evaluation.samples import Sample, all_of, towards_winner
 from privray.evaluation.subjects import Trained
-from privray.models.encoder import LinearScorer
-from privray.models.rewards import Rewards
 from privray.models.source import ModelSource
 from privray.privacy.estimates import Z, share, sides_with
+from privray.reward.encoder import LinearScorer
+from privray.reward.linear import Rewards
 
 FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 Signals = dict[str, NDArray[np.float64]]

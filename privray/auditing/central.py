@@ -7,10 +7,9 @@ a fault in the bound or the noise that canaries made of text would miss.
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.mechanisms.central.noisy_sum import noisy_sum, signs
-from privray.mechanisms.central.plan import CentralPlan
-from privray.mechanisms.central.rows import Rows
+from privray.mechanisms.central import CentralPlan, noisy_sum, signs
 from privray.privacy.coins import Coins
+from privray.reward.from_a_sum import Rows
 
 CANARIES, GUESSES = 2000, 200
 _VOTES_A_PERSON = 10

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from privray.cli.forecast import forecast_lines
-from privray.methods import METHODS
+from privray.privacy.facts import Facts
 from privray.reports.findings import TABLES, tables
 from privray.reports.findings import cost as _cost
 from privray.runtime.console import harmless
@@ -82,8 +82,8 @@ def _scrub(result: Result) -> Iterator[str]:
 def _coordinator(result: Result) -> Iterator[str]:
     yield f"Model:      {result['model']}"
     yield f"Report:     {result['report']}"
-    for name, silo in result["parameters"]["silos"].items():
-        yield f"  silo {name}: {silo['guarantee']}, in {_count(silo['rounds'], 'round')}"
+    for name, silo in (Facts.of_result(result).silos or {}).items():
+        yield f"  silo {name}: {silo.guarantee}, in {_count(silo.rounds, 'round')}"
     yield from _guarantee(result)
 
 
@@ -135,10 +135,11 @@ def _guarantee(result: Result) -> Iterator[str]:
 
 
 def _release(result: Result) -> Iterator[str]:
-    if signal := result["parameters"].get("signal"):
-        how = f"a private reward voted on each, and its signal is {signal['z']:.1f} standard errors above chance"
-    else:
-        how = f"each vote was flipped with probability {result['parameters']['flip_probability']:.1%}"
+    facts, how = Facts.of_result(result), f"{result['mechanism']} gave each its vote"
+    if facts.signal:
+        how = f"a private reward voted on each, and its signal is {facts.signal.z:.1f} standard errors above chance"
+    elif facts.flip_probability:
+        how = f"each vote was flipped with probability {facts.flip_probability:.1%}"
     yield f"Released {_count(result['pairs'], 'row')} to {result['out']}; {how}."
     yield from _guarantee(result)
 
@@ -183,12 +184,13 @@ def _align(result: Result) -> Iterator[str]:
     yield f"Model:      {result['model']} ({result['mechanism']}, {result['steps']:,} steps)"
     yield f"Report:     {result['report']}"
     if validation := result["validation"]:
-        if "synthesis" in result["parameters"]:
+        facts, basis = Facts.of_result(result), ""
+        if facts.synthesis:
             basis = ", with synthetic votes"
-        elif "signal" in result["parameters"]:
+        elif facts.signal:
             basis = ", with the private reward's votes and not people's"
-        else:
-            basis = ", estimated from released votes" * METHODS[result["mechanism"]].is_private
+        elif result["unit"] != "none":
+            basis = ", estimated from released votes"
         what = "thumbs" if "thumbs" in validation else "pairs"
         yield f"On {validation[what]:,} held-out {what}{basis}:"
         yield from _agreement(validation)

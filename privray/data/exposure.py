@@ -11,11 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.data.snapshot import ENDS_THE_QUESTION, IS_LONG, Keys, Mask, Snapshot, is_among, joint_keys
+from privray.privacy.facts import Facts
 
 QUOTED, _ONE_AGAINST_MANY, _UNPAIRED = "quoted", "one_against_many", "unpaired"
-
-# The receipt's parameter, where such rows were kept on request.
-UNGUARDED = "kept_telling_rows"
 
 # What each way's rows have in common.
 WAYS = {
@@ -33,24 +31,23 @@ WAYS = {
 _FEW, _SEVERAL, _MANY = 3, 5, 10
 
 
-def receipt_limits(parameters: dict[str, Any]) -> list[str]:
+def receipt_limits(facts: Facts) -> list[str]:
     limits = [
         f"The votes on {count:,} rows with {WAYS[way]}. The text itself may give those away."
-        for way, count in from_parameters(parameters).items()
+        for way, count in from_facts(facts).items()
     ]
-    if parameters.get(UNGUARDED):
+    if facts.kept_telling_rows:
         limits.insert(0, "Any vote that the text gives away: --no-drop-quoting-rows kept such rows as they were.")
     return limits
 
 
-def as_parameters(counts: dict[str, int]) -> dict[str, Any]:
-    others = {way: count for way, count in counts.items() if way != QUOTED}
-    return {"quoted_rows": counts.get(QUOTED, 0)} | ({"exposed_rows": others} if others else {})
+def as_facts(counts: dict[str, int]) -> Facts:
+    facts, others = Facts(quoted_rows=counts.get(QUOTED, 0)), {way: n for way, n in counts.items() if way != QUOTED}
+    return facts | Facts(exposed_rows=others) if others else facts
 
 
-def from_parameters(parameters: dict[str, Any]) -> dict[str, int]:
-    counts = {QUOTED: parameters.get("quoted_rows", 0)} | parameters.get("exposed_rows", {})
-    return {way: count for way, count in counts.items() if count}
+def from_facts(facts: Facts) -> dict[str, int]:
+    return {way: count for way, count in ({QUOTED: facts.quoted_rows} | facts.exposed_rows).items() if count}
 
 
 @dataclass(frozen=True)

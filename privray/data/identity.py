@@ -3,19 +3,26 @@
 import hashlib
 import json
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from privray.data.cells import Row, at_path, label
 from privray.data.marks import bare
 from privray.data.pairs import NO_RESPONSE, Comparison, RowError
-from privray.data.spelling import folded, letters
+from privray.data.spelling import folded, letters, words
 from privray.data.turns import CALLS, TOOLS, Rich, map_strings, spoken
 
 _WIDEST_PADDING = 24
 # Two responses with this many letters between them are no coincidence.
 _TELLING_LETTERS = 64
+# The hash of a question's words, and their length.
+QUESTION = np.dtype([("key", "<u8"), ("bytes", "<u4")])
 
 
 class Identity(NamedTuple):
@@ -168,3 +175,11 @@ def _name_in(row: Row, column: str) -> str:
     except RowError:
         return ""
     return "" if value is None else label(value)
+
+
+def question_keys(questions: Iterable[str]) -> NDArray[Any]:
+    """Give each question's `QUESTION`, whatever its letter case, spacing and punctuation."""
+    rest, keys = map(folded, questions), [np.empty(0, QUESTION)]
+    while some := list(islice(rest, 4096)):
+        keys.append(np.array([(as_number(name_hash(own.decode())), len(own)) for own in words(some)], QUESTION))
+    return np.concatenate(keys)

@@ -86,7 +86,7 @@ def write_pairs(
             parts.append(_Part(f"part-{len(parts):05d}.parquet", span, rows, second_won[rows]))
     make_folder(folder)
     write = partial(_write_part, pairs.snapshot.files, Form.of(pairs), folder, ids)
-    map_shards(write, parts, on_ray=pairs.snapshot.on_ray)
+    list(map_shards(write, parts, on_ray=pairs.snapshot.on_ray))
     return positions
 
 

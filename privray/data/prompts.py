@@ -1,67 +1,169 @@
 """Read public prompts: from the file types that pairs come in, or from text with a prompt a line."""
 
+import dataclasses
 import hashlib
 import io
 import json
+import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from privray.data.cells import Row, field, is_blank, items, structured
 from privray.data.conversations import prompt_turns, with_system
 from privray.data.files.places import NOT_UTF8, bad_row, guarded_listing, listing
-from privray.data.files.sources import Shard, absolute, find_files
+from privray.data.files.sources import Shard, absolute, find_files, split, text_file
+from privray.data.identity import QUESTION, question_keys
 from privray.data.pairs import BROKEN_UNICODE, EMPTY_PROMPT, Conversation, RowError, Skip, SkipRow
 from privray.data.rows import read_rows
 from privray.data.shapes import alpaca_prompt
 from privray.data.turns import CALLS, as_chat
 from privray.runtime.errors import InputError
+from privray.runtime.locations import open_in_parts
+from privray.runtime.shards import map_shards
 
 _COLUMNS = ("prompt", "messages", "instruction")
 _REPEAT = Skip("the prompt is a repeat")
 _USES_TOOLS = Skip("a turn is a tool call or its result")
 
 
-@dataclass(frozen=True)
-class Prompts:
-    """Each prompt once, in the order of its hash, so that any run of them is a fair sample."""
+# Below this, starting Ray Data costs more time than it saves.
+DIRECT_BYTES = 16 << 20
+_FILE_PROMPTS = 50_000
+# Each prompt's hash, and where its line of JSON lies.
+_PLACE = np.dtype([("key", "V32"), ("file", "<i4"), ("start", "<i8"), ("stop", "<i8")])
 
-    conversations: list[Conversation]
-    skipped: dict[str, int]
-    digest: str
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some prompts that wait in files. Whoever iterates over them reads them."""
+
+    files: dict[int, Path]
+    places: NDArray[Any]
+
+    def __iter__(self) -> Iterator[Conversation]:
+        texts = {}
+        for number, path in self.files.items():
+            # A file is sorted as the prompts are, so one read fetches all that it has of them.
+            own = self.places[self.places["file"] == number]
+            with open_in_parts(path) as file:
+                texts[number] = (file.seek(int(own["start"][0])), file.read(int(own["stop"][-1] - own["start"][0])))
+        for _, number, start, stop in self.places.tolist():
+            offset, text = texts[number]
+            yield tuple((role, said) for role, said in json.loads(text[start - offset : stop - offset]))
+
+
+@dataclass
+class Prompts:
+    """Each prompt once, in the order of its hash, so that any run of them is a fair sample. Their text stays on disk.
+
+    `questions` has the `question_keys` of what their users say. `shortest` has one prompt for each order of roles.
+    """
+
+    files: list[Path] = dataclasses.field(default_factory=list)
+    places: NDArray[Any] = dataclasses.field(default_factory=lambda: np.empty(0, _PLACE))
+    questions: NDArray[Any] = dataclasses.field(default_factory=lambda: np.empty(0, QUESTION))
+    shortest: list[Conversation] = dataclasses.field(default_factory=list)
+    skipped: Counter[str] = dataclasses.field(default_factory=Counter)
+    is_large: bool = False
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.places["key"].tobytes()).hexdigest()
+
+    def stretch(self, start: int = 0, stop: int | None = None) -> Iterable[Conversation]:
+        """A small set's prompts are read at once, so that workers need not see the files."""
+        places = self.places[start:stop]
+        stored = Stretch({number: self.files[number] for number in np.unique(places["file"]).tolist()}, places)
+        return stored if self.is_large else list(stored)
 
 
 def prompt_files(location: str) -> list[Shard]:
     suffix = PurePosixPath(location.lower().removesuffix(".gz")).suffix
     is_text = suffix == ".txt" or (not suffix and Path(absolute(location)).is_file())
-    return [Shard(absolute(location), 0)] if is_text else find_files([location])
+    return [text_file(location)] if is_text else find_files([location])
 
 
-def read_prompts(location: str, limit: int | None) -> Prompts:
-    """With `limit`, reading stops once the file has given that many."""
-    found: dict[bytes, Conversation] = {}
-    skipped: Counter[str] = Counter()
-    for prompt in (prompt for file in prompt_files(location) for prompt in _read(file)):
-        if isinstance(prompt, Skip):
-            skipped[prompt.reason] += 1
-            continue
-        try:
-            key = hashlib.sha256(json.dumps(prompt, ensure_ascii=False).encode()).digest()
-        except UnicodeEncodeError:
-            skipped[BROKEN_UNICODE.reason] += 1
-            continue
-        if key in found:
-            skipped[_REPEAT.reason] += 1
-        found[key] = prompt
-        if len(found) == limit:
-            break
-    if not found:
-        reasons = "; ".join(f"{count} because {reason}" for reason, count in skipped.items())
+class HeldPrompts(NamedTuple):
+    conversations: list[Conversation]
+    skipped: dict[str, int]
+    digest: str
+
+
+def read_prompts(location: str, limit: int | None) -> HeldPrompts:
+    """Read prompts into memory, for a trainer that wants them all at once."""
+    with tempfile.TemporaryDirectory() as folder:
+        prompts = store_prompts(location, limit, Path(folder), may_use_ray=False)
+        return HeldPrompts(list(prompts.stretch()), dict(prompts.skipped), prompts.digest)
+
+
+def store_prompts(location: str, limit: int | None, folder: Path, *, may_use_ray: bool = True) -> Prompts:
+    """Keep the prompts in `folder`. With `limit`, reading stops once the file has given that many."""
+    files = prompt_files(location)
+    size = sum(file.size for file in files)
+    jobs = [files] if limit else [[shard] for file in files for shard in (split(file) if file.format else [file])]
+    on_ray = may_use_ray and size > DIRECT_BYTES and (limit or size) > _FILE_PROMPTS
+    found = map_shards(partial(_store, folder, limit), list(enumerate(jobs)), on_ray=on_ray)
+    prompts = _joined([part for parts in found for part in parts])
+    if not prompts:
+        reasons = "; ".join(f"{count} because {reason}" for reason, count in prompts.skipped.items())
         raise InputError(f"{location} has no usable prompt" + (f": skipped {reasons}" if reasons else ""))
-    keys = sorted(found)
-    return Prompts([found[key] for key in keys], dict(skipped), hashlib.sha256(b"".join(keys)).hexdigest())
+    prompts.is_large = on_ray
+    return prompts
+
+
+def _store(folder: Path, limit: int | None, job: tuple[int, list[Shard]]) -> list[Prompts]:
+    parts, seen = [Prompts()], set()
+
+    def new_prompts() -> Iterator[tuple[bytes, bytes, Conversation]]:
+        for prompt in (prompt for shard in job[1] for prompt in _read(shard)):
+            try:
+                line = b"" if isinstance(prompt, Skip) else json.dumps(prompt, ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                prompt, line = BROKEN_UNICODE, b""
+            if isinstance(prompt, Skip) or (key := hashlib.sha256(line).digest()) in seen:
+                parts[0].skipped[(prompt if isinstance(prompt, Skip) else _REPEAT).reason] += 1
+            else:
+                seen.add(key)
+                yield key, line, prompt
+
+    wanted = islice(new_prompts(), limit)
+    while some := sorted(islice(wanted, _FILE_PROMPTS)):
+        keys, lines, prompts = zip(*some, strict=True)
+        (path := folder / f"prompts-{job[0]}-{len(parts)}").write_bytes(b"".join(lines))
+        places, edges = np.zeros(len(keys), _PLACE), np.cumsum([0, *map(len, lines)])
+        places["key"], places["start"], places["stop"] = np.frombuffer(b"".join(keys), "V32"), edges[:-1], edges[1:]
+        asked = (said for prompt in prompts for role, said in prompt if role == "user")
+        parts.append(Prompts([path], places, question_keys(asked), _shortest(prompts)))
+    return parts
+
+
+def _shortest(prompts: Iterable[Conversation]) -> list[Conversation]:
+    longest_first = sorted(prompts, key=lambda prompt: -sum(len(said) for _, said in prompt))
+    return list({tuple(role for role, _ in prompt): prompt for prompt in longest_first}.values())
+
+
+def _joined(parts: list[Prompts]) -> Prompts:
+    whole = Prompts(shortest=_shortest(prompt for part in parts for prompt in part.shortest))
+    for part in parts:
+        part.places["file"] = len(whole.files)
+        whole.files += part.files
+        whole.skipped += part.skipped
+    places = np.concatenate([part.places for part in parts])
+    whole.places = places[np.unique(places["key"].copy().view("S32"), return_index=True)[1]]
+    whole.questions = np.concatenate([part.questions for part in parts])
+    whole.skipped += Counter({_REPEAT.reason: len(places) - len(whole.places)})
+    return whole
 
 
 def _read(file: Shard) -> Iterator[Conversation | Skip]:

@@ -48,7 +48,7 @@ def take_snapshot(files: list[Shard], reader: Reader, folder: Path) -> Snapshot:
     shards = [shard for file in files for shard in split(file)]
     size = sum(file.size * (4 if file.gzipped or file.format in ("parquet", "xlsx") else 1) for file in files)
     on_ray = size > DIRECT_BYTES and len(shards) > 1
-    snapshot = _join(map_shards(partial(_scan_shard, reader, folder), list(enumerate(shards)), on_ray=on_ray))
+    snapshot = _join(list(map_shards(partial(_scan_shard, reader, folder), list(enumerate(shards)), on_ray=on_ray)))
     snapshot.on_ray, snapshot.forgotten, snapshot.is_thumbs = on_ray, reader.forgotten, reader.shape.is_thumbs
     _merge_spellings(snapshot)
     _require_usable(snapshot, reader, files[0].uri + (f" and {len(files) - 1} more" if len(files) > 1 else ""))

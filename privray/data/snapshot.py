@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from privray.data.identity import Alias, Forgotten
+from privray.data.identity import Alias, Forgotten, question_keys
 from privray.data.quotations import NEEDLE, QUOTES, Finder, needle_keys
 from privray.data.reader import TRIMMED
 from privray.runtime.locations import open_in_parts
@@ -183,8 +183,12 @@ class Snapshot:
             return len(self.skipped_annotators.union(np.unique(self.index["annotator"]).tolist()))
         return len(self.index) + self.skipped.total()
 
-    def questions(self) -> Iterator[str]:
-        """Give every turn of every prompt that a user wrote."""
+    @cached_property
+    def question_keys(self) -> Keys:
+        """A hash of every turn of every prompt that a user wrote."""
+        return distinct(question_keys(self._questions())["key"])
+
+    def _questions(self) -> Iterator[str]:
         for file in self.files:
             with file.path.open("rb") as stream:
                 turns = pa.ipc.open_file(stream).read_all()["prompt"].combine_chunks().values

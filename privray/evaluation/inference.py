@@ -11,18 +11,16 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from privray.evaluation.samples import Sample
-from privray.models.loading import load_for_inference, own_end_tokens, position_limit
+from privray.generation.generators import ResponseSettings
+from privray.generation.local import LocalGenerator
+from privray.models.loading import load_for_inference
 from privray.models.packing import TokenPair, related_order
 from privray.models.policy import Policy, why_not_packed
-from privray.models.sampling import continuations
 from privray.models.scoring import score
 from privray.models.source import ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.runtime.allocator import release_gpu_memory
 from privray.runtime.errors import InputError
-from privray.synthesis.codec import Codec
-from privray.synthesis.generators import Sampling
-from privray.synthesis.local import LocalGenerator
 
 # Pairs whose tokens are held at once, to find those that start alike; and pairs to a step of the progress bar.
 _HELD, _A_STEP = 1 << 16, 512
@@ -55,28 +53,33 @@ def score_sample(
 
 
 def answer_sample(
-    source: ModelSource, reference: ModelSource | None, sample: Sample, sampling: Sampling, max_length: int, file: Path
+    source: ModelSource,
+    reference: ModelSource | None,
+    sample: Sample,
+    sampling: ResponseSettings,
+    max_length: int,
+    file: Path,
 ) -> NDArray[np.float64] | None:
     """Write an answer to each prompt to `file`. With a `reference`, gives each answer's log π − log π_ref."""
     release_gpu_memory()
-    model, encoder = load_for_inference(source), PairEncoder(load_tokenizer(source), max_length)
-    limit = position_limit(model.config.get_text_config())
-    sampling = sampling._replace(max_new_tokens=sampling.max_new_tokens or min(256, limit // 2))
-    if (room := min(max_length, limit - sampling.max_new_tokens)) < 1:
-        raise InputError(f"--max-new-tokens leaves no room for a prompt in the {limit} positions of {source.name}")
-    ends = tuple(sorted({*encoder.end_tokens, *own_end_tokens(source)}))
+    generator = LocalGenerator.of(source, "transformers", sampling)
+    if (room := min(max_length, generator.room)) < 1:
+        raise InputError(
+            f"--max-new-tokens leaves no room for a prompt in the {generator.context} positions of {source.name}"
+        )
+    writer = generator.start()
     # As in training, a long prompt loses its start.
-    prompts = [encoder.prompt_tokens(text.prompt)[-room:] for text in sample]
-    torch.manual_seed(0)
-    answers = [own[0] for own in continuations(model, prompts, ends, *sampling)]
-    codec = Codec(LocalGenerator(source, "transformers", sampling, 1, limit, ends))
+    prompts = [writer.encoder.prompt_tokens(text.prompt)[-room:] for text in sample]
+    answers = [own[0] for own in writer.complete(prompts, 0)]
     # The token limit can cut a character in half. A server leaves that half out too.
-    file.write_text(json.dumps([codec.decode(tokens)[0].text.rstrip("\ufffd").strip() for tokens in answers]))
+    file.write_text(json.dumps([writer.decode(tokens).text.rstrip("\ufffd").strip() for tokens in answers]))
     if reference is None:
         return None
-    del model
+    del writer
     pairs = [as_pair(prompt, tokens) for prompt, tokens in zip(prompts, answers, strict=True)]
-    own, other = (score(load_scorer(one, room + sampling.max_new_tokens), pairs) for one in (source, reference))
+    own, other = (
+        score(load_scorer(one, room + generator.sampling.max_new_tokens), pairs) for one in (source, reference)
+    )
     return (own - other)[:, 0]
 
 

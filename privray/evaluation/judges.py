@@ -10,15 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.data.pairs import Conversation
-from privray.models.rewards import Scorer
 from privray.models.source import ModelSource
 from privray.privacy.estimates import sides_with
+from privray.reward.linear import Scorer
 from privray.runtime.errors import InputError, PrivRayError
 
 # OpenAI's library is slow to import, so only a judge behind a URL waits for it.
 if TYPE_CHECKING:
-    from privray.evaluation.endpoints import Endpoint
-    from privray.synthesis.dialect import Dialect
+    from privray.generation.remote import Endpoint
 
 NO_VERDICT = "the judge never answered A, B or TIE; use a model that follows instructions"
 # A public case to try a judge on.
@@ -52,40 +51,35 @@ class RewardJudge:
 
 @dataclass(frozen=True)
 class ServerJudge:
-    url: str
-    model: str
-    dialect: "Dialect"
+    server: "Endpoint"
 
     @staticmethod
     def check(url: str, model: str | None) -> "ServerJudge":
         """Have it judge one public case, in both orders if need be."""
-        from privray.synthesis.dialect import find_dialect
+        from privray.generation.remote import Endpoint
 
-        server = _connect(url, model)
         try:
-            dialect, verdict = find_dialect(lambda tried: _first_wins(server, tried, _PROMPT, _RIGHT, _WRONG))
-            if np.isnan(verdict) and np.isnan(_first_wins(server, dialect, _PROMPT, _WRONG, _RIGHT)):
+            server = Endpoint.open(url, model, "OPENAI_API_KEY", "--judge-model")
+            server, verdict = server.adapted(lambda tried: _first_wins(tried, _PROMPT, _RIGHT, _WRONG))
+            if np.isnan(verdict) and np.isnan(_first_wins(server, _PROMPT, _WRONG, _RIGHT)):
                 raise InputError(NO_VERDICT)
         except PrivRayError as error:
             raise InputError(f"--judge cannot be used: {error}") from None
-        return ServerJudge(url, server.model, dialect)
+        return ServerJudge(server)
 
     def verdicts(self, prompts: Sequence[Conversation], ours: list[str], theirs: list[str]) -> NDArray[np.float64]:
-        from privray.evaluation.endpoints import each
-        from privray.synthesis.dialect import is_too_long
-
-        server = _connect(self.url, self.model)
+        from privray.generation.remote import StatusError, in_parallel
 
         def first_wins(case: tuple[Conversation, str, str]) -> float:
             try:
-                return _first_wins(server, self.dialect, *case)
-            except PrivRayError as error:
-                if is_too_long(error):
+                return _first_wins(self.server, *case)
+            except StatusError as error:
+                if error.is_too_long:
                     return np.nan
                 raise
 
         first, second = (
-            each(first_wins, zip(prompts, *order, strict=True)) for order in ((ours, theirs), (theirs, ours))
+            in_parallel(first_wins, zip(prompts, *order, strict=True)) for order in ((ours, theirs), (theirs, ours))
         )
         return np.column_stack([first, 1 - np.array(second)])
 
@@ -94,17 +88,11 @@ class ServerJudge:
 Judge = RewardJudge | ServerJudge
 
 
-def _connect(url: str, model: str | None) -> "Endpoint":
-    from privray.evaluation.endpoints import Endpoint
-
-    return Endpoint(url, model, "OPENAI_API_KEY", "--judge-model")
-
-
-def _first_wins(server: "Endpoint", dialect: "Dialect", prompt: Conversation, first: str, second: str) -> float:
-    from privray.evaluation.endpoints import as_messages
+def _first_wins(server: "Endpoint", prompt: Conversation, first: str, second: str) -> float:
+    from privray.generation.remote import as_messages
 
     material = json.dumps({"conversation": as_messages(prompt), "A": first, "B": second}, ensure_ascii=False)
-    most = _REASONING_TOKENS if dialect.counts_reasoning else _VERDICT_TOKENS
-    answer = server.chat((("user", _QUESTION + material),), **dialect.settings(most, temperature=0, seed=0))
-    found = _VERDICT.match(answer)
+    most = _REASONING_TOKENS if server.counts_reasoning else _VERDICT_TOKENS
+    choices, _ = server.chat((("user", _QUESTION + material),), most, temperature=0, seed=0)
+    found = _VERDICT.match(choices[0].text.strip())
     return {"a": 1, "b": 0, "tie": 0.5}[found[1].lower()] if found else np.nan

@@ -4,19 +4,20 @@ import hashlib
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from privray.evaluation.placing import placed_for
 from privray.evaluation.samples import Sample, towards_winner
-from privray.models.rewards import StartScorer
+from privray.generation.generators import ResponseSettings
 from privray.models.source import ModelSource, find_model
+from privray.privacy.facts import Training
 from privray.privacy.receipt import read_receipt
+from privray.reward.linear import StartScorer
 from privray.runtime.errors import InputError
-from privray.runtime.tasks import is_on_cluster
-from privray.synthesis.generators import Sampling
+from privray.runtime.placement import is_on_cluster
 from privray.training.kinds import implicit_rewards
 
 _PAIRS_A_TASK = 4096
@@ -52,21 +53,21 @@ class Trained:
     base: ModelSource
     max_length: int
     precision: str
-    training: dict[str, Any]
+    training: Training
 
     @staticmethod
     def open(folder: Path) -> "Trained":
         """A run, its `model/`, or its `reference/`, which is the model after SFT."""
         receipt = read_receipt(folder)
-        if receipt.base_model is None or "training" not in receipt.parameters:
+        if receipt.base_model is None or receipt.facts.training is None:
             raise InputError(f"{folder} is not a finished run: give the --out of `privray align` or `fit-reward`")
-        settings, policy = receipt.parameters["training"], find_model(str(folder))
+        settings, policy = receipt.training, find_model(str(folder))
         reference = base = find_model(receipt.base_model.name, receipt.base_model.revision)
-        if settings["sft"] and policy.place.name != "reference":
+        if settings.sft and policy.place.name != "reference":
             if not (tuned := policy.place.parent / "reference").is_dir():
                 raise InputError(f"{folder} was trained from {tuned}, which is not there")
             reference = find_model(str(tuned))
-        return Trained(policy, reference, base, settings["max_length"], settings["precision"], settings)
+        return Trained(policy, reference, base, settings.max_length, settings.precision, settings)
 
     def scores(self, sample: Sample) -> Scores:
         (own, tokens), (reference, _) = (self.log_probs(source, sample) for source in (self.policy, self.reference))
@@ -113,7 +114,7 @@ class Trained:
         file = self.policy.tokenizer_folder / "chat_template.jinja"
         return file.read_bytes() if file.exists() else b""
 
-    def answer(self, sample: Sample, sampling: Sampling, file: Path) -> NDArray[np.float64] | None:
+    def answer(self, sample: Sample, sampling: ResponseSettings, file: Path) -> NDArray[np.float64] | None:
         """Gives the answers' log-ratios to the reference, if they were drawn from the model's own distribution."""
         return answer_with(self.policy, self.reference if sampling.temperature == 1 else None, sample, sampling, file)
 
@@ -134,7 +135,7 @@ def _rewards(scorer: StartScorer, sample: Sample) -> NDArray[np.float64]:
 
 
 def answer_with(
-    source: ModelSource, reference: ModelSource | None, sample: Sample, sampling: Sampling, file: Path
+    source: ModelSource, reference: ModelSource | None, sample: Sample, sampling: ResponseSettings, file: Path
 ) -> NDArray[np.float64] | None:
     from privray.evaluation.inference import answer_sample
 

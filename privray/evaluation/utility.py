@@ -12,9 +12,9 @@ from privray.evaluation.judges import NO_VERDICT, Judge, ServerJudge
 from privray.evaluation.placing import placed_for
 from privray.evaluation.samples import Sample
 from privray.evaluation.subjects import Scores
+from privray.generation.generators import ResponseSettings
 from privray.privacy.estimates import agreement, mean, share
 from privray.runtime.errors import PrivRayError
-from privray.synthesis.generators import Sampling
 
 # Among smaller groups, the worst would be the unluckiest.
 _FAIR_SIZE = 10
@@ -45,7 +45,9 @@ class Contest(NamedTuple):
     wins: NDArray[np.float64]
 
 
-def contest(subject: Any, judge: Judge, sample: Sample, sampling: Sampling, ours: Path, theirs: Path) -> Contest:
+def contest(
+    subject: Any, judge: Judge, sample: Sample, sampling: ResponseSettings, ours: Path, theirs: Path
+) -> Contest:
     """The subject's win rate against the answers in `theirs`, where a tie counts half. Its own go to `ours`."""
     log_ratios, files = subject.answer(sample, sampling, ours), [ours, theirs]
     judging = partial(_judged, judge, sample, files)

@@ -1,7 +1,8 @@
-"""The cluster's half of a Ray job. It runs on the head node, started as `privray.workflows.driver`."""
+"""The cluster's half of a Ray job. It runs on the head node."""
 
 import json
 import os
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -44,3 +45,7 @@ def main() -> int:
     # A progress bar may have left its line open.
     say(f"\n{RESULT}{json.dumps(result)}")
     return result.get("exit_code", 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

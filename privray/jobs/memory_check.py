@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from privray.generation.engine import choose_engine
 from privray.jobs.steps import Step
 from privray.models.lora import DEFAULT_RANK
 from privray.runtime.capacity import find_capacity, live_capacity
 from privray.runtime.errors import InputError
 from privray.runtime.locations import is_url
-from privray.synthesis.generators import choose_engine
-from privray.synthesis.pools import size_pools
+from privray.runtime.placement import describe_gpu, find_workers, size_pools
 from privray.training.memory import ModelSize, is_tight
-from privray.training.workers import describe_gpu, find_workers
 from privray.workflows.align.options import RUN_OPTIONS
 from privray.workflows.model_config import read_config
 

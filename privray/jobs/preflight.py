@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from privray.artifacts.releases import find_release
+from privray.artifacts.rewards import RewardRun
 from privray.data.files.sources import Shard, absolute, find_files, stamp
 from privray.data.prompts import prompt_files
 from privray.jobs.memory_check import require_room
@@ -19,7 +20,6 @@ from privray.runtime.errors import InputError, PrivRayError, first_line
 from privray.runtime.home import owner_folder
 from privray.runtime.locations import is_remote, is_s3, is_url, locate
 from privray.runtime.storage import OWN_FILES, output_path
-from privray.workflows.synth.paid_rewards import RewardRun
 
 _SHARE = "put it on S3 (s3://…), or on a file system that every node mounts at the same path"
 _INPUTS, _MODELS = (

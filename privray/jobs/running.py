@@ -11,8 +11,8 @@ from privray.runtime.console import say
 from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.home import owner_folder
 from privray.runtime.locations import is_url, locate
+from privray.runtime.placement import on_ray_train
 from privray.runtime.storage import file_digest, write_atomically
-from privray.training.workers import on_ray_train
 from privray.workflows.commands import WORKFLOWS
 
 

@@ -12,8 +12,8 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_r
 from privray.ledger.accounts import Account, Charge, ConflictError, MissingError
 from privray.ledger.balances import Balance
 from privray.ledger.datasets import Contents, DataSample
-from privray.ledger.erasures import Holders
 from privray.ledger.tokens import Role, Token
+from privray.privacy.facts import Holders
 from privray.privacy.guarantee import Guarantee
 from privray.privacy.receipt import Cost, Receipt
 from privray.privacy.signatures import Signature

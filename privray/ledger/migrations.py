@@ -84,7 +84,7 @@ def _to_version_3(db: sql.Connection) -> None:
 
 
 def _to_version_4(db: sql.Connection) -> None:
-    """Adds the lists of rows and people. Data that was paid for earlier is known, and linked, by its sample."""
+    """Add the lists of rows, people and federated models. Data that was paid for earlier is known by its sample."""
     for index in tables.charges.indexes:
         index.create(db, checkfirst=True)
     tables.metadata.create_all(db)
@@ -92,6 +92,9 @@ def _to_version_4(db: sql.Connection) -> None:
     sharing = sql.select(one.c.fingerprint, sql.literal(ROWS), other.c.fingerprint).distinct()
     sharing = sharing.where(one.c.hash == other.c.hash, one.c.fingerprint != other.c.fingerprint)
     db.execute(tables.links.insert().from_select(["name", "shares", "other"], sharing))
+    # Until now, only the history's sentence said where a federated model was written.
+    for event in history.read(db, account=None, event="signed"):
+        db.execute(tables.federated.insert().values(output=event["detail"].partition(", in ")[2]))
 
 
 _UPGRADES = [_to_version_2, _to_version_3, _to_version_4]

@@ -17,6 +17,7 @@ from privray.ledger.database import Database
 from privray.ledger.datasets import PEOPLE, ROWS, Contents, DataSample
 from privray.ledger.tokens import Role, Token
 from privray.privacy.accounting import Gaussian
+from privray.privacy.facts import Holders
 from privray.privacy.guarantee import Guarantee
 from privray.privacy.receipt import FEDERATED, Receipt
 from privray.privacy.signatures import Signature, SigningKey
@@ -193,6 +194,7 @@ class Ledger:
         with self._transaction(write=True) as db:
             if receipt.mechanism == FEDERATED and not charges.find(db, id=receipt.charge_id):
                 history.record(db, "signed", self._actor, detail=detail)
+                db.execute(tables.federated.insert().values(output=output))
                 return self._signing_key.sign(document)
             charge = charges.one(db, receipt.charge_id)
             if (charge.state, charge.account, charge.cost) != (
@@ -216,12 +218,12 @@ class Ledger:
             rows = db.execute(query.order_by(signed.c.number))
             return [(row.number, row.output, Receipt.model_validate_json(row.receipt)) for row in rows]
 
-    def erasures(self) -> list[tuple[Charge, erasures.Holders | None]]:
+    def erasures(self) -> list[tuple[Charge, Holders | None]]:
         """Each with the editions that held the person, if its receipt was signed."""
         with self._transaction() as db:
             found = charges.find(db, mechanism=erasures.MECHANISM, state=State.COMMITTED.value)
         signed = (one for root in {charge.extends for charge in found} for _, _, one in self.receipts(charge=root))
-        holders = {erasures.edition_of(one): one.parameters.get("erasure") for one in signed}
+        holders = {one.edition: one.erasure for one in signed}
         return [(charge, holders.get(charge.id)) for charge in found if charge.extends]
 
     def history(self, account: str | None = None) -> list[dict[str, Any]]:
@@ -231,7 +233,7 @@ class Ledger:
     def federated_places(self) -> list[str]:
         """Where the federated models that it signed were written. Their charges are in other ledgers."""
         with self._transaction() as db:
-            return [event["detail"].partition(", in ")[2] for event in history.read(db, account=None, event="signed")]
+            return list(db.scalars(sql.select(tables.federated.c.output).order_by("number")))
 
     def create_token(self, name: str, role: Role, accounts: list[str]) -> tuple[Token, str]:
         """The token, and its secret, which cannot be had again."""

@@ -147,6 +147,14 @@ tokens = Table(
     Column("revoked", String),
 )
 
+# Where the federated models that it signed were written. Their charges are in other ledgers.
+federated = Table(
+    "privray_federated",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("output", String, nullable=False),
+)
+
 # What the ledger has signed, without the files' digests or the signature: guesses could be tested against either.
 receipts = Table(
     "privray_receipts",

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.mechanisms.votes.randomized_response import VotePlan
+from privray.privacy.facts import Facts
 from privray.privacy.guarantee import Guarantee
 from privray.privacy.noise import Noise
 
@@ -52,11 +53,6 @@ class CoefficientPlan:
     visits: int
     steps: int
 
-    @staticmethod
-    def from_parameters(mechanism: str, epsilon: float, parameters: dict[str, Any]) -> "CoefficientPlan":
-        votes = VotePlan.from_parameters(epsilon, parameters)
-        return CoefficientPlan(mechanism, votes, parameters["visits"], parameters["steps"])
-
     @property
     def guarantee(self) -> Guarantee:
         return self.votes.guarantee
@@ -90,7 +86,7 @@ class CoefficientPlan:
     def protected(self) -> str:
         return self.votes.protected()
 
-    def not_protected(self, counts: dict[str, Any]) -> list[str]:
+    def not_protected(self, counts: Facts) -> list[str]:
         return [
             "The text. The model may repeat any prompt or response.",
             *self.votes.not_protected(counts)[1:],

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from privray.methods.rules import Rules
+
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Votes(Enum):
@@ -23,6 +28,28 @@ class Votes(Enum):
     PREDICTED = auto()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All that a method may read of a command's options. None asks for the method's default."""
+
+    epsilon: float
+    delta: float | None = None
+    by_person: bool = False
+    annotator_cap: int | None = None
+    ties: str = "coin"
+    already_randomized: bool = False
+    encoder: str | None = None
+    recipe: str | None = None
+    clusters: int | None = None
+    clip_norm: float | None = None
+    clipping: str | None = None
+    sft: bool = False
+    epochs: int | None = None
+    max_steps: int | None = None
+    batch_size: int | None = None
+    seed: int = 0
+
+
 @dataclass(frozen=True)
 class Method:
     name: str
@@ -30,6 +57,10 @@ class Method:
     rules_class: str
     # Its unit is the record, so the text and all counts of it are secret too.
     protects_text: bool = False
+    # It bounds each person's weight however many votes they gave, so it needs no cap on those.
+    bounds_people: bool = False
+    # It is here to be compared with, and is not advised.
+    is_baseline: bool = False
     # Options that other methods refuse.
     own_options: tuple[str, ...] = ()
     # Its default among the corrections for flipped votes.
@@ -37,34 +68,39 @@ class Method:
     needs_dpo_slope: bool = False
 
     @cached_property
-    def rules(self) -> Any:
-        """Its `rules.Rules`."""
+    def rules(self) -> "Rules[Any]":
         return resolve_name(f"privray.methods.{self.rules_class}")(self)
 
     @property
     def is_private(self) -> bool:
         return self.trains_on is not Votes.UNPROTECTED
 
+    @property
+    def releases(self) -> bool:
+        """Whether it publishes something that is then free to use, and so need not be paid for twice."""
+        return self.trains_on not in (Votes.PRIVATE, Votes.UNPROTECTED)
 
-PRIVDPO = Method(
-    "privdpo", Votes.RELEASED, "releases:Released", own_options=("loss", "denoise"), correction="likelihood"
-)
+
+PRIVDPO = Method("privdpo", Votes.RELEASED, "privdpo:Flips", own_options=("loss", "denoise"), correction="likelihood")
+CENTRAL = Method("central", Votes.PREDICTED, "central:Central", bounds_people=True, own_options=("delta", "encoder"))
 DP_SGD = Method(
-    "dp-sgd", Votes.PRIVATE, "dp_sgd:DpSgd", protects_text=True, own_options=("delta", "clip_norm", "clipping")
+    "dp-sgd", Votes.PRIVATE, "dp_sgd:DpSgd", protects_text=True, bounds_people=True,
+    own_options=("delta", "clip_norm", "clipping"),
+)  # fmt: skip
+DPPREFSYN = Method(
+    "dpprefsyn", Votes.SYNTHETIC, "dpprefsyn:DpPrefSyn", protects_text=True, bounds_people=True, own_options=("delta",)
 )
-DPPREFSYN = Method("dpprefsyn", Votes.SYNTHETIC, "dpprefsyn:DpPrefSyn", protects_text=True, own_options=("delta",))
-CENTRAL = Method("central", Votes.PREDICTED, "central:Central", own_options=("delta", "encoder"))
 METHODS = {
     method.name: method
     for method in (
         PRIVDPO,
-        Method("rr", Votes.RELEASED, "releases:Released"),
-        Method("duchi", Votes.PRIVATE, "coefficients:Coefficients", needs_dpo_slope=True),
-        Method("piecewise", Votes.PRIVATE, "coefficients:Coefficients", needs_dpo_slope=True),
-        DP_SGD,
         CENTRAL,
-        Method("dpo", Votes.UNPROTECTED, "unprotected:Unprotected"),
+        DP_SGD,
         DPPREFSYN,
+        Method("rr", Votes.RELEASED, "privdpo:Flips", is_baseline=True),
+        Method("duchi", Votes.PRIVATE, "coefficients:Coefficients", is_baseline=True, needs_dpo_slope=True),
+        Method("piecewise", Votes.PRIVATE, "coefficients:Coefficients", is_baseline=True, needs_dpo_slope=True),
+        Method("dpo", Votes.UNPROTECTED, "unprotected:Unprotected", is_baseline=True),
     )
 }
 
@@ -75,8 +111,9 @@ def names(*kinds: Votes) -> tuple[str, ...]:
 
 # Synthetic pairs are made by `synth`, and then trained on as any release is.
 ALIGN_METHODS = names(Votes.RELEASED, Votes.PREDICTED, Votes.PRIVATE, Votes.UNPROTECTED)
+RELEASE_METHODS = tuple(name for name in names(Votes.RELEASED, Votes.PREDICTED) if not METHODS[name].is_baseline)
 
 
 def taking(option: str) -> list[str]:
-    """The methods that an option is for. An option that is for all has none."""
+    """Name the methods that an option is for. An option that is for all has none."""
     return [name for name, method in METHODS.items() if option in method.own_options]

@@ -11,18 +11,24 @@ from privray.artifacts.specs import is_made_from_a_folder
 from privray.ledger.accounts import Charge, State
 from privray.ledger.opening import AnyLedger, open_ledger
 from privray.methods import METHODS, PRIVDPO
-from privray.methods.reward_model import inherited_problems
 from privray.methods.rules import PerStepRules, Rules
-from privray.models.rewards import BY_REWARD_MODEL
 from privray.privacy.accounting import Gaussian, events_of
 from privray.privacy.guarantee import weakest
-from privray.privacy.receipt import FEDERATED, RANDOMIZED_RESPONSE, Receipt, read_receipt, signing_key
+from privray.privacy.receipt import (
+    BY_REWARD_MODEL,
+    FEDERATED,
+    RANDOMIZED_RESPONSE,
+    Kind,
+    Receipt,
+    read_receipt,
+    signing_key,
+)
 from privray.runtime.errors import InputError, PrivRayError
 
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, ArithmeticError)
 
 
-def rules_of(receipt: Receipt) -> Rules | None:
+def rules_of(receipt: Receipt) -> Rules[Any] | None:
     method = PRIVDPO if receipt.mechanism == RANDOMIZED_RESPONSE else METHODS.get(receipt.mechanism)
     return method.rules if method else None
 
@@ -87,7 +93,7 @@ def _was_signed(folder: Path, receipt: Receipt, ledger: AnyLedger) -> bool:
         return False
 
     def identity(one: Receipt) -> tuple[Any, ...]:
-        return one.created, one.mechanism, one.base_model, "synthesis" in one.parameters
+        return one.created, one.mechanism, one.base_model, one.kind
 
     twins = [out for _, out, one in ledger.receipts(charge=receipt.charge_id) if identity(one) == identity(receipt)]
     # Earlier releases gave an unsigned copy of a release its original's time.
@@ -111,9 +117,11 @@ def _claim_problems(receipt: Receipt) -> Iterator[str]:
         yield from rules.problems(receipt)
         yield from rules.flaws(receipt)
     elif receipt.mechanism == BY_REWARD_MODEL:
-        yield from inherited_problems(receipt)
+        # Scoring public text is post-processing. The first parent is the reward model, or pairs that it ranked.
+        if (receipt.guarantee, receipt.paid) != ((parent := receipt.parents[0]).guarantee, parent.paid):
+            yield f"the receipt says {receipt.guarantee}, which is not its reward model's {parent.guarantee} and charge"
     elif receipt.mechanism == FEDERATED:
-        silos = receipt.parents[: len(receipt.parameters["silos"])]
+        silos = receipt.parents[: len(receipt.facts.silos or ())]
         if receipt.guarantee != (least := weakest([silo.guarantee for silo in silos])):
             yield f"the receipt says {receipt.guarantee}, but its weakest silo has {least}"
     else:
@@ -123,7 +131,7 @@ def _claim_problems(receipt: Receipt) -> Iterator[str]:
 def _check_charges(receipt: Receipt, ledger: AnyLedger, *, is_named: bool) -> tuple[list[str], str | None]:
     """Problems, and why a charge went unchecked."""
     problems, unchecked = [], None
-    in_silos = {silo.charge_id for one in receipt.lineage() if "silos" in one.parameters for silo in one.parents}
+    in_silos = {silo.charge_id for one in receipt.lineage() if one.kind is Kind.FEDERATED_RUN for silo in one.parents}
     for entry in receipt.lineage():
         charge = ledger.charge(entry.charge_id)
         if charge is None and entry.charge_id in in_silos:
@@ -141,11 +149,9 @@ def _check_charges(receipt: Receipt, ledger: AnyLedger, *, is_named: bool) -> tu
                 f"the receipt says {entry.charged.guarantee} on {entry.account!r}, but the ledger has "
                 f"{charge.cost} {charge.state} on {charge.account!r}"
             )
-        elif (edition := entry.parameters.get("edition")) and not _extends(ledger.charge(str(edition)), charge.id):
-            problems.append(f"the ledger has no committed extension {edition} of charge {charge.id}")
-        elif isinstance(rules_of(entry), PerStepRules) and ledger.steps_paid(charge.id) != entry.parameters.get(
-            "steps"
-        ):
+        elif entry.edition != charge.id and not _extends(ledger.charge(entry.edition), charge.id):
+            problems.append(f"the ledger has no committed extension {entry.edition} of charge {charge.id}")
+        elif isinstance(rules_of(entry), PerStepRules) and ledger.steps_paid(charge.id) != entry.facts.steps:
             problems.append(f"the receipt's steps are not the {ledger.steps_paid(charge.id)} that the ledger has")
         elif charge.events and _stated_events(entry) not in (None, charge.events):
             problems.append("the receipt's noise is not the noise that the ledger was paid for")
@@ -158,9 +164,8 @@ def _has_account(ledger: AnyLedger, name: str) -> bool:
 
 def _stated_events(receipt: Receipt) -> tuple[Gaussian, ...] | None:
     """None if it has no plan of its own, or lacks the parameters for one, which `lineage_problems` reports."""
-    plan_of = getattr(rules_of(receipt), "plan_of", None)
     with suppress(*_MALFORMED):
-        return events_of(plan_of(receipt)) if plan_of else None
+        return events_of(rules.plan_of(receipt)) if (rules := rules_of(receipt)) else None
     return None
 
 

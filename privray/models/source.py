@@ -185,7 +185,7 @@ def _download(name: str, revision: str | None) -> Path:
 
 def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
     silence_telemetry()
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import is_offline_mode, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     class OnlyIfSlow(tqdm):
@@ -194,7 +194,13 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
 
     try:
         folder = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns="[!0-9]*/*", tqdm_class=OnlyIfSlow
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns="[!0-9]*/*",
+            tqdm_class=OnlyIfSlow,
+            # Given a commit, it would ask the hub for the list of files even when it is offline.
+            local_files_only=is_offline_mode(),
         )
     except (OSError, ValueError) as error:
         raise InputError(

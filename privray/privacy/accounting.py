@@ -25,9 +25,8 @@ class Gaussian(NamedTuple):
 
 
 def events_of(plan: object) -> tuple[Gaussian, ...]:
-    """The noise that a plan draws, or a tuple that holds one. A plan with a pure ε has no `events`."""
-    parts = plan if isinstance(plan, tuple) else (plan,)
-    return tuple(Gaussian(*event) for part in parts for event in getattr(part, "events", ()))
+    """Give the Gaussian noise that a plan draws. A plan with a pure ε has no `events`."""
+    return tuple(Gaussian(*event) for event in getattr(plan, "events", ()))
 
 
 def default_delta(records: int) -> float:

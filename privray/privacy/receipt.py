@@ -4,13 +4,15 @@ This is a stored format. A field never changes meaning, and a new one is optiona
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from privray.privacy.facts import Facts, Holders, ModelName, Training
 from privray.privacy.guarantee import Guarantee, Unit, as_typed, totals_by_unit
 from privray.privacy.signatures import Signature
 from privray.runtime.errors import InputError
@@ -22,6 +24,9 @@ RECEIPT = "receipt.json"
 FEDERATED = "federated"
 # The mechanism of a release of votes.
 RANDOMIZED_RESPONSE = "randomized-response"
+# The mechanisms of rewards: DPPrefSyn's, and a reward model's scores of public text.
+DPPREFSYN, BY_REWARD_MODEL = "dpprefsyn", "reward-model"
+Plan = TypeVar("Plan")
 
 
 class _Record(BaseModel):
@@ -46,9 +51,35 @@ class Cost(_Record):
         return Guarantee(self.unit, as_typed(self.epsilon or 0), as_typed(self.delta or 0))
 
 
-class ModelName(_Record):
-    name: str
-    revision: str
+class Kind(Enum):
+    """What a receipt is for. No stored field says so, so `Receipt.kind` works it out, and nothing else does."""
+
+    VOTES = auto()
+    MIXTURE = auto()
+    # The data's own pairs, with votes that a private mechanism predicts, as under `central`.
+    PREDICTED = auto()
+    REWARDS = auto()
+    SYNTHETIC = auto()
+    UNFINISHED_RUN = auto()
+    RUN = auto()
+    FEDERATED_RUN = auto()
+    ERASURE = auto()
+
+
+class Paid(NamedTuple):
+    """The charge that a receipt rests on."""
+
+    account: str
+    charge_id: str
+    cost: Guarantee
+
+
+class Claim(NamedTuple):
+    mechanism: str
+    guarantee: Guarantee
+    facts: Facts
+    protected: str
+    not_protected: list[str]
 
 
 class Receipt(Cost):
@@ -66,6 +97,76 @@ class Receipt(Cost):
     totals: list[Cost] = []
     files: dict[str, str] = {}
     signature: Signature | None = None
+
+    @staticmethod
+    def making(
+        claim: Claim, paid: Paid, parents: Sequence["Receipt"] = (), base_model: ModelName | None = None
+    ) -> "Receipt":
+        return Receipt(
+            **Cost.of(claim.guarantee).model_dump(),
+            mechanism=claim.mechanism,
+            account=paid.account,
+            charge_id=paid.charge_id,
+            charged=Cost.of(paid.cost),
+            parameters=claim.facts.stored(),
+            base_model=base_model,
+            protected=claim.protected,
+            not_protected=claim.not_protected,
+            parents=list(parents),
+        ).with_totals()
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.mechanism, self.guarantee, self.facts, self.protected, self.not_protected)
+
+    @property
+    def paid(self) -> Paid:
+        return Paid(self.account, self.charge_id, self.charged.guarantee)
+
+    @property
+    def facts(self) -> Facts:
+        return Facts.read(self.parameters)
+
+    def with_facts(self, facts: Facts) -> "Receipt":
+        return self.model_copy(update={"parameters": facts.stored()})
+
+    def plan(self, plan_class: type[Plan]) -> Plan:
+        """Read a mechanism's plan: a dataclass whose fields are `epsilon`, `delta` and some of the parameters."""
+        return TypeAdapter(plan_class).validate_python(self.parameters | {"epsilon": self.epsilon, "delta": self.delta})
+
+    @property
+    def training(self) -> Training:
+        if (training := self.facts.training) is None:
+            raise InputError("this receipt is not that of a finished run")
+        return training
+
+    # A ledger holds receipts that others wrote, so the next four never fail on a parameter of the wrong type.
+    @property
+    def kind(self) -> Kind:
+        if self.mechanism == FEDERATED:
+            return Kind.FEDERATED_RUN
+        if "erasure" in self.parameters and not self.parameters.get("pairs"):
+            return Kind.ERASURE
+        if self.base_model:
+            return Kind.RUN
+        if self.mechanism in (DPPREFSYN, BY_REWARD_MODEL):
+            return Kind.SYNTHETIC if "synthesis" in self.parameters else Kind.REWARDS
+        if self.mechanism == RANDOMIZED_RESPONSE:
+            return Kind.MIXTURE if "releases" in self.parameters else Kind.VOTES
+        return Kind.UNFINISHED_RUN if "steps" in self.parameters or self.unit == Unit.NONE else Kind.PREDICTED
+
+    @property
+    def edition(self) -> str:
+        """The id of the charge that fixed its rows: an extension, or else the one that paid."""
+        return str(self.parameters.get("edition") or self.charge_id)
+
+    @property
+    def erasure(self) -> Holders | None:
+        return record if isinstance(record := self.parameters.get("erasure"), dict) else None
+
+    def own_entries(self) -> Iterator["Receipt"]:
+        """Yield the receipts of its lineage that stand for rows. A mixture has none, nor has a reward's output."""
+        return (one for one in self.lineage() if not {"releases", "silos", "reward_model"} & set(one.parameters))
 
     def lineage(self) -> Iterator["Receipt"]:
         yield self

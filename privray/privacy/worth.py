@@ -23,16 +23,14 @@ def of_flips(votes: int, epsilon: float) -> float:
 
 def hopeless_because(receipt: Receipt) -> str | None:
     """Say why even votes that all agreed could not be told from a receipt's noise, if that is so."""
-    parameters, epsilon = receipt.parameters, receipt.epsilon or math.inf
+    facts, epsilon = receipt.facts, receipt.epsilon or math.inf
     who = "people" if receipt.unit in (Unit.ANNOTATOR_VOTES, Unit.ANNOTATOR_RECORDS) else "rows"
-    for name, enough in (("records", ENOUGH_FOR_RECORDS), ("people", ENOUGH_FOR_A_SUM)):
-        if name in parameters and parameters[name] * epsilon < enough:
+    for count, enough in ((facts.records, ENOUGH_FOR_RECORDS), (facts.people, ENOUGH_FOR_A_SUM)):
+        if count is not None and count * epsilon < enough:
             needed = math.ceil(enough / epsilon)
-            return f"at ε = {epsilon:g}, the noise drowns {parameters[name]:,} {who}; it takes at least {needed:,}"
-    if "ties" in parameters:
-        left = of_flips(parameters["pairs"], epsilon / (parameters["max_per_annotator"] or 1))
-        if left < _FEWEST_VOTES:
-            return f"at ε = {epsilon:g}, its {parameters['pairs']:,} votes are worth only {left:.1f} true ones"
+            return f"at ε = {epsilon:g}, the noise drowns {count:,} {who}; it takes at least {needed:,}"
+    if facts.ties and (left := of_flips(facts.pairs or 0, epsilon / (facts.max_per_annotator or 1))) < _FEWEST_VOTES:
+        return f"at ε = {epsilon:g}, its {facts.pairs:,} votes are worth only {left:.1f} true ones"
     return None
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
-from privray.models.rewards import Rewards
 from privray.models.source import ADAPTER_CONFIG, is_hub_name, is_of_a_classifier
 from privray.privacy.receipt import Receipt
 from privray.reports.words import FILTERS, settings_of
+from privray.reward.linear import Rewards
 from privray.synthesis.output import Summary
 
 Metrics = list[dict[str, Any]]
@@ -77,15 +77,13 @@ def _how_to_load(model: Path) -> dict[str, bool]:
 
 def _write(path: Path, template: str, receipt: Receipt, metrics: Metrics, **values: Any) -> None:
     validation = next((row for row in reversed(metrics) if "validation_pairs" in row), None)
-    training, synthesis = (receipt.parameters.get(name) for name in ("training", "synthesis"))
-    settings = settings_of(receipt)
-    page = TEMPLATES.get_template(template).render(
-        receipt=receipt, training=training, synthesis=synthesis, settings=settings, validation=validation, **values
-    )
+    facts = receipt.facts
+    values |= {"facts": facts, "training": facts.training, "synthesis": facts.synthesis, "validation": validation}
+    page = TEMPLATES.get_template(template).render(receipt=receipt, settings=settings_of(receipt), **values)
     path.write_text(page, encoding="utf-8")
 
 
-def write_erasure_page(folder: Path) -> None:
+def write_erasure_page(folder: Path, receipt: Receipt) -> None:
     (folder / "README.md").write_text(
         "# Record of an erasure\n\n"
         "Someone was forgotten on the account that `receipt.json` names, and later runs leave them out. No edition\n"

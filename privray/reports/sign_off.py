@@ -14,7 +14,6 @@ from privray.data import exposure
 from privray.ledger.balances import Balance
 from privray.ledger.history import now
 from privray.ledger.opening import AnyLedger
-from privray.mechanisms.votes.randomized_response import MOST_VOTES
 from privray.privacy.guarantee import Guarantee, Unit
 from privray.privacy.receipt import Receipt
 from privray.privacy.risk import best_guess, joint_total, lineage_costs, strongest_total
@@ -48,7 +47,7 @@ def sheet(receipt: Receipt, place: str, checks: Checks, ledger: "AnyLedger | Non
     total, audits = data_total(receipt, ledger), audits_of(place, receipt)
     balances = _balances(receipt, ledger) if ledger else {}
     erasures = open_erasures(receipt, ledger) if ledger else []
-    counts = [entry.parameters for entry in receipt.lineage()]
+    counts = [entry.facts for entry in receipt.lineage()]
     return TEMPLATES.get_template("sign_off_sheet.html").render(
         receipt=receipt,
         lineage=_lineage(receipt),
@@ -57,8 +56,8 @@ def sheet(receipt: Receipt, place: str, checks: Checks, ledger: "AnyLedger | Non
         total=total,
         lineage_total=strongest_total(receipt),
         vote_total=total and total.as_unit(Unit.VOTE),
-        has_telling_text=any(own.get(exposure.UNGUARDED) or exposure.from_parameters(own) for own in counts),
-        most_votes=max(own.get(MOST_VOTES, 0) for own in counts),
+        has_telling_text=any(own.kept_telling_rows or exposure.from_facts(own) for own in counts),
+        most_votes=max(own.most_votes_of_one_person for own in counts),
         in_100=in_100,
         accounts={name: balances.get(name) for name in dict.fromkeys(one.account for one in receipt.lineage())},
         ledger_knows_it=bool(balances),
@@ -119,9 +118,9 @@ def audit_problems(audits: list[Audit]) -> list[str]:
 def audits_of(place: str, receipt: Receipt) -> list[Audit]:
     """Those in this machine's owner's folder, the latest first. An older one was of something else at that place."""
     folder, found = home() / "owner" / "evaluations", []
-    if export := receipt.parameters.get("export"):
+    if export := receipt.facts.export:
         # What an audit found of a run holds for its merged model.
-        found += audits_of(export["run"], receipt.parents[-1])
+        found += audits_of(export.run, receipt.parents[-1])
     for name in sorted((name for name in files_under(folder) if name.endswith(".json")), reverse=True):
         # The file's name is its time, as 20270102T030405.
         created = f"{name[:4]}-{name[4:6]}-{name[6:11]}:{name[11:13]}:{name[13:15]}"

@@ -1,10 +1,12 @@
 """How every page words a receipt's kind, units, times and settings."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from privray.privacy.guarantee import Unit
-from privray.privacy.receipt import FEDERATED, Receipt
+from privray.privacy.receipt import Kind, Receipt
+from privray.runtime.errors import InputError
 
 _PROTECTS = {
     Unit.VOTE: "each vote",
@@ -15,28 +17,30 @@ _PROTECTS = {
 }
 # Parameters whose own entries are listed, and what their names then start with.
 _GROUPS = {"training": "", "synthesis": "synthesis: ", "sums": "noisy sum: "}
-UNFINISHED = ("Unfinished run", "Rewards")
+_KINDS = {
+    Kind.VOTES: "Release of votes",
+    Kind.MIXTURE: "Release of votes",
+    Kind.PREDICTED: "Release of votes",
+    Kind.REWARDS: "Rewards",
+    Kind.SYNTHETIC: "Synthetic pairs",
+    Kind.UNFINISHED_RUN: "Unfinished run",
+    Kind.RUN: "Model",
+    Kind.FEDERATED_RUN: "Federated model",
+    Kind.ERASURE: "Record of an erasure",
+}
 
 
 def kind_of(receipt: Receipt) -> str:
-    parameters = receipt.parameters
-    if receipt.mechanism == FEDERATED:
-        return "Federated model"
-    if "erasure" in parameters and not parameters["pairs"]:
-        return "Record of an erasure"
-    if receipt.base_model:
-        return "Reward model" if parameters.get("training", {}).get("model_kind") == "reward-model" else "Model"
-    if "synthesis" in parameters:
-        return "Synthetic pairs"
-    if "steps" in parameters or receipt.unit == Unit.NONE:
-        return "Unfinished run"
-    return "Release of votes" if receipt.unit in (Unit.VOTE, Unit.ANNOTATOR_VOTES) else "Rewards"
+    with suppress(InputError):
+        if receipt.kind is Kind.RUN and receipt.training.model_kind == "reward-model":
+            return "Reward model"
+    return _KINDS[receipt.kind]
 
 
 def settings_of(receipt: Receipt) -> dict[str, str]:
     # A model is not trained on those that are held out.
     names = {"pairs": "pairs in the data"} if receipt.base_model else {}
-    return {names.get(name, name): value for name, value in _flattened(receipt.parameters)}
+    return {names.get(name, name): value for name, value in _flattened(receipt.facts.stored())}
 
 
 def _flattened(parameters: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

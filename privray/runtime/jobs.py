@@ -23,7 +23,7 @@ from privray.runtime.errors import BudgetError, ChoiceError, InputError, PrivRay
 from privray.runtime.locations import is_url
 
 CHECKED, RESULT = "The cluster passed its checks.", "privray-result: "
-_DRIVER = "privray.workflows.driver"
+_DRIVER = "privray.jobs.driver"
 _CODE = ("py", "html", "md", "css", "js")
 
 

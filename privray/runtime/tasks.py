@@ -1,47 +1,18 @@
 """Whole jobs, such as training or scoring one model, as Ray tasks that share out the cluster."""
 
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from privray.runtime.allocator import release_gpu_memory
-from privray.runtime.capacity import find_capacity
 from privray.runtime.cluster import environment
 from privray.runtime.errors import PrivRayError, first_line
 from privray.runtime.home import home
+from privray.runtime.placement import Slots, find_slots, is_on_cluster
 from privray.runtime.threads import thread_variables
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Slots:
-    """How many jobs run at once, and what each holds. With no `cpus`, a job finds its own workers."""
-
-    count: int
-    cpus: int = 0
-    gpus: int = 0
-
-
-def is_on_cluster() -> bool:
-    return bool(os.environ.get("RAY_ADDRESS"))
-
-
-def find_slots(most: int, bytes_each: float = 1, gpus_each: int = 1) -> Slots:
-    """GPUs for each job, or else an even share of the cores among as many as fit in memory."""
-    capacity = find_capacity()
-    if room_on_gpus := capacity.room_for("GPU", gpus_each):
-        return Slots(min(most, room_on_gpus), 1, gpus_each)
-    capacity = capacity.grown_for(1, "CPU", 1)
-    room = sum(min(node.get("CPU", 0), node.get("memory", 1e18) // bytes_each) * n for node, n in capacity.nodes)
-    count = max(1, min(most, int(room)))
-    cpus = next(
-        n for n in range(math.ceil(capacity.largest("CPU")), 0, -1) if n == 1 or capacity.room_for("CPU", n) >= count
-    )
-    return Slots(count, cpus)
 
 
 def as_they_finish(

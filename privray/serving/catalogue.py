@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from privray.privacy.facts import Facts
 from privray.privacy.receipt import Receipt
 
 MODELS_APP, BUDGET_APP, ENGINE_APPS = "privray-models", "privray-budget", "privray-engine-"
@@ -58,6 +59,10 @@ class ServedModel:
     @property
     def engines(self) -> list[EngineSpec]:
         return [placed.on for placed in (self.policy, self.reference) if placed]
+
+    @property
+    def facts(self) -> Facts | None:
+        return Receipt.model_validate(self.receipt).facts if self.receipt else None
 
     def card(self) -> dict[str, Any]:
         receipt = Receipt.model_validate(self.receipt) if self.receipt else None

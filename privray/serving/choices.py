@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from privray.serving.engine import Sequence, Step, Token
+from privray.generation.engine import Sequence, Step, Token
 from privray.serving.messages import Ask, Piece, Word
 
 # JSON has no -inf. This is what OpenAI sends in its place.

@@ -9,11 +9,11 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
+from privray.generation.engine import Sampling
 from privray.runtime.console import say
 from privray.runtime.errors import PrivRayError
 from privray.serving.applications import LOGGING, Access, budget_application, engine_application, models_application
 from privray.serving.catalogue import BUDGET_APP, ENGINE_APPS, MODELS_APP, ServedModel
-from privray.serving.engine import Sampling
 from privray.serving.messages import Ask
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from privray.data.pairs import Conversation
+from privray.generation.engine import Sampling
 from privray.serving.catalogue import Weights
-from privray.serving.engine import Sampling
 
 Prompt = Conversation | str | list[int]
 

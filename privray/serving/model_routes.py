@@ -10,6 +10,7 @@ from fastapi import APIRouter, Depends, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from privray.privacy.receipt import Receipt
 from privray.serving.gateway import Gateway
 from privray.serving.openai_replies import Json, Reply
 from privray.serving.openai_requests import ChatRequest, CompletionRequest, ScoreRequest, conversation
@@ -65,7 +66,7 @@ async def score(body: ScoreRequest, gateway: Models) -> Json:
     model = await gateway.usable(body.model)
     if model.reference is None or model.receipt is None:
         raise ApiError(400, "no_reference", f"this model cannot score, because {model.unscored_because}", "model")
-    training = model.receipt["parameters"]["training"]
+    training = Receipt.model_validate(model.receipt).training
     found = await gateway.log_probs(model, model.reference, conversation(body.prompt), body.responses)
     # Its first call imports torch, which must not hold up other requests.
     rewards = (await asyncio.to_thread(implicit_rewards, training, *found)).tolist()
@@ -73,7 +74,7 @@ async def score(body: ScoreRequest, gateway: Models) -> Json:
         {"index": number, "reward": reward, "logprob": own, "reference_logprob": reference}
         for number, (reward, own, reference, _) in enumerate(zip(rewards, *found, strict=True))
     ]
-    return {"object": "list", "model": model.name, "beta": training["beta"], "data": scores}
+    return {"object": "list", "model": model.name, "beta": training.beta, "data": scores}
 
 
 async def _generate(body: ChatRequest | CompletionRequest, gateway: Gateway) -> Response:

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from privray.data.pairs import Conversation
+from privray.generation.engine import Sampling
 from privray.serving.catalogue import Weights
-from privray.serving.engine import Sampling
 from privray.serving.messages import Ask, Prompt
 
 MAX_CHOICES = 128

@@ -9,10 +9,10 @@ from itertools import count
 from typing import Any
 
 from privray.data.pairs import Comparison, Conversation
+from privray.generation.engine import Engine, Sampling, Sequence
 from privray.models.source import ModelSource, find_model
 from privray.runtime.errors import InputError, PrivRayError
 from privray.serving.catalogue import EngineSpec, Weights
-from privray.serving.engine import Engine, Sampling, Sequence
 from privray.serving.messages import Ask, Piece, Prompt, Refusal
 
 # A response as tokens, after its prompt's; and where it starts.
@@ -41,7 +41,7 @@ class Replica:
         base = find_model(*spec.weights)
         self._vocabulary = load_config(base).get_text_config().vocab_size
         self._models = {spec.weights: _open(base)}
-        self._runner = Runner(partial(start_engine, base, spec))
+        self._runner = Runner(partial(_start, base, spec))
 
     def check_health(self) -> None:
         if self._runner.failure:
@@ -150,14 +150,10 @@ def _open(source: ModelSource) -> _Model:
     return _Model(source, encoder, frozenset({*encoder.end_tokens, *own_end_tokens(source)}))
 
 
-def start_engine(base: ModelSource, spec: EngineSpec) -> Engine:
+def _start(base: ModelSource, spec: EngineSpec) -> Engine:
     import torch
 
+    from privray.generation.local import start_engine
+
     torch.set_num_threads(spec.threads)
-    if spec.engine == "vllm":
-        from privray.serving.vllm_engine import VllmEngine
-
-        return VllmEngine(base, spec)
-    from privray.serving.transformers_engine import TransformersEngine
-
-    return TransformersEngine(base)
+    return start_engine(spec.engine, base, spec.context, spec.gpus, spec.max_lora_rank)

@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
+from privray.generation.engine import Engine
 from privray.serving.choices import Choice
-from privray.serving.engine import Engine
 from privray.serving.messages import Piece
 
 # A message costs a few milliseconds on its way out, so the more streams there are, the more tokens share one.

@@ -8,9 +8,9 @@ from typing import Any
 from matplotlib.ticker import MaxNLocator
 
 from privray.ledger.accounts import Account
-from privray.ledger.erasures import edition_of
-from privray.privacy.receipt import Receipt
-from privray.reports.words import UNFINISHED, kind_of
+from privray.privacy.receipt import Kind, Receipt
+
+_UNFINISHED = (Kind.UNFINISHED_RUN, Kind.REWARDS)
 
 
 def spending_chart(account: Account) -> dict[str, Any]:
@@ -44,16 +44,16 @@ class Node:
 def lineage(signed: list[tuple[int, str, Receipt]]) -> dict[str, list[Node]]:
     """For each charge, what was made with it, each under what it was made from."""
     # A job signs when it has paid, and again when it has finished. The later receipt replaces the earlier.
-    finished = {(r.charge_id, output, r.mechanism) for _, output, r in signed if kind_of(r) not in UNFINISHED}
+    finished = {(r.charge_id, output, r.mechanism) for _, output, r in signed if r.kind not in _UNFINISHED}
     nodes: dict[str, Node] = {}
     roots: dict[str, list[Node]] = {}
     for number, output, receipt in signed:
-        is_replaced = kind_of(receipt) in UNFINISHED and (receipt.charge_id, output, receipt.mechanism) in finished
+        is_replaced = receipt.kind in _UNFINISHED and (receipt.charge_id, output, receipt.mechanism) in finished
         # A run begins with a copy of its release, under the very same receipt.
         if is_replaced or (identity := receipt.model_dump_json()) in nodes:
             continue
         sources = [parent for parent in receipt.parents if parent.charge_id == receipt.charge_id]
         parent = nodes.get(sources[0].model_dump_json()) if sources else None
         nodes[identity] = Node(number, output, receipt)
-        (parent.children if parent else roots.setdefault(edition_of(receipt), [])).append(nodes[identity])
+        (parent.children if parent else roots.setdefault(receipt.edition, [])).append(nodes[identity])
     return roots

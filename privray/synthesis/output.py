@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from privray.data.pair_files import write_parquet
-from privray.data.pairs import Conversation
+from privray.data.prompts import Prompts
 from privray.data.snapshot import MESSAGES
 from privray.runtime.errors import InputError
 from privray.runtime.locations import make_folder
@@ -51,15 +51,16 @@ class ShardStore:
     def changed(self, inputs: dict[str, str]) -> list[str]:
         return [name for name, digest in self._plan["inputs"].items() if inputs[name] != digest]
 
-    def remaining(self, prompts: Sequence[Conversation], seed: int) -> list[Work]:
-        size = self._plan["shard_size"]
-        shards = enumerate(prompts[start : start + size] for start in range(0, len(prompts), size))
-        done = set(files_under(self.folder))
-        return [Work(n, shard, _seed(seed, n)) for n, shard in shards if self._path(n).name not in done]
+    def remaining(self, prompts: Prompts, seed: int) -> tuple[list[Work], int]:
+        """Give the shards that are still to do, and how many prompts they hold."""
+        size, done = self._plan["shard_size"], set(files_under(self.folder))
+        starts = {n: start for n, start in enumerate(range(0, len(prompts), size)) if self._path(n).name not in done}
+        shards = [Work(n, prompts.stretch(start, start + size), _seed(seed, n)) for n, start in starts.items()]
+        return shards, sum(min(size, len(prompts) - start) for start in starts.values())
 
     def add(self, work: Work) -> None:
         assert work.generated
-        metrics = {"step": work.number + 1, "prompts": len(work.prompts), "tokens": work.generated.tokens}
+        metrics = {"step": work.number + 1, "prompts": len(work.outcomes), "tokens": work.generated.tokens}
         times = {"began": round(work.began, 3), "seconds": round(work.ended - work.began, 3)}
         outcomes = [outcome if isinstance(outcome, str) else outcome._asdict() for outcome in work.outcomes]
         write_atomically(self._path(work.number), json.dumps({"metrics": metrics | times, "outcomes": outcomes}))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from privray.data.pairs import Conversation
-from privray.models.rewards import Scorer
-from privray.synthesis.generators import Candidate
+from privray.generation.generators import Candidate
+from privray.reward.linear import Scorer
 
 TOO_LONG = "the prompt was too long for the generator"
 EMPTY = "fewer than two candidates had any text"

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.mechanisms.coefficients import CoefficientPlan
-from privray.mechanisms.dp_sgd import DpSgdPlan
+from privray.mechanisms.dp_sgd.plan import DpSgdPlan
 from privray.privacy.coins import Coins
 
 

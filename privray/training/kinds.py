@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from privray.models.lora import Lora
     from privray.models.policy import Policy
     from privray.models.source import ModelSource
+    from privray.privacy.facts import Training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,19 +75,18 @@ REWARD_MODEL = ModelKind(
 MODEL_KINDS = {kind.name: kind for kind in (POLICY, REWARD_MODEL)}
 
 
-def trained_as(training: Mapping[str, Any]) -> tuple[ModelKind, Objective]:
-    """From a receipt's `training` parameters. Those that name neither are of a policy under DPO."""
-    if (name := training.get("model_kind", POLICY.name)) not in MODEL_KINDS:
-        raise InputError(f"this PrivRay does not know the kind of model {name!r}; upgrade it")
-    return MODEL_KINDS[name], MODEL_KINDS[name].objective(training.get("objective", "dpo"))
+def trained_as(training: Training) -> tuple[ModelKind, Objective]:
+    if (kind := MODEL_KINDS.get(training.model_kind)) is None:
+        raise InputError(f"this PrivRay does not know the kind of model {training.model_kind!r}; upgrade it")
+    return kind, kind.objective(training.objective)
 
 
 def implicit_rewards(
-    training: Mapping[str, Any], policy: ArrayLike, reference: ArrayLike, tokens: ArrayLike
+    training: Training, policy: ArrayLike, reference: ArrayLike, tokens: ArrayLike
 ) -> NDArray[np.float64]:
-    """A finished policy's rewards under its own objective, from log-probabilities and counts of tokens."""
+    """Give a finished policy's rewards under its own objective, from log-probabilities and counts of tokens."""
     import torch
 
     objective = trained_as(training)[1]
     own, other, counts = (torch.tensor(values, dtype=torch.float64) for values in (policy, reference, tokens))
-    return training["beta"] * objective.reward(own - other * objective.needs_reference, counts).numpy()
+    return training.beta * objective.reward(own - other * objective.needs_reference, counts).numpy()

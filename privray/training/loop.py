@@ -23,13 +23,13 @@ from privray.models.sharding import ShardedModel
 from privray.models.token_store import TokenStore
 from privray.models.tokenizing import load_tokenizer
 from privray.objectives import sft_loss
+from privray.reward.teacher import feature_count, folds_of, teach
 from privray.runtime.allocator import release_gpu_memory
 from privray.runtime.locations import Journal
 from privray.training import checkpoints, metrics
 from privray.training.data import PrivateVotes
 from privray.training.drift import Drift, public_pairs
 from privray.training.export import export
-from privray.training.features import feature_count, folds_of
 from privray.training.kinds import POLICY, ModelKind
 from privray.training.leases import steps_to_take
 from privray.training.plan import Stage, TrainingPlan
@@ -37,7 +37,6 @@ from privray.training.progress import Progress
 from privray.training.reference import Reference, in_related_parts, score_sharing
 from privray.training.sampling import RelatedBatches
 from privray.training.steps import Steps, steps_for
-from privray.training.teacher import teach
 from privray.training.thumbs import Mismatched
 from privray.training.validation import thumb_metrics, validation_metrics
 from privray.training.verdict import is_worth_keeping

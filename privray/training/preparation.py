@@ -47,7 +47,7 @@ def tokenize(
     every = [job for listed in jobs.values() for job in listed]
     total = sum(len(job.rows) for job in every)
     on_ray = total > DIRECT_PAIRS and len(every) > len(sets)
-    counts = map_shards(partial(_tokenize, model, max_length), every, on_ray=on_ray)
+    counts = list(map_shards(partial(_tokenize, model, max_length), every, on_ray=on_ray))
     truncated, with_control_text = np.sum(counts, axis=0)
     if truncated:
         tell(f"{truncated:,} of {total:,} pairs were cut to --max-length {max_length}.")

@@ -3,8 +3,8 @@
 import json
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -35,36 +35,50 @@ class Progress:
 
 
 @contextmanager
-def showing(path: Path) -> Iterator[None]:
-    """The terminal's end: one bar for each phase, with the time left."""
+def showing(path: Path | None) -> Iterator[None]:
+    """Show a bar for each phase that the first worker reports to `path`, with the time left."""
+    bars: list[tqdm] = []
+
+    def show(line: str) -> None:
+        phase, done, total, note = json.loads(line)
+        if bars and bars[-1].desc != phase:
+            bars.pop().close()
+        if not bars:
+            # A log file gets an update now and then, not a flood.
+            interval = 0.2 if sys.stderr.isatty() else 15
+            bars.append(tqdm(desc=phase, total=total, initial=done, mininterval=interval, miniters=0, smoothing=0.05))
+        bars[-1].set_postfix_str(note, refresh=False)
+        bars[-1].update(done - bars[-1].n)
+
+    try:
+        with following(path, show) if path else nullcontext():
+            yield
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+@contextmanager
+def following(path: Path, take: Callable[[str], None]) -> Iterator[None]:
+    """Pass on each line that another process adds to `path`, until the block ends."""
+
+    def follow() -> None:
+        position, is_last_look = 0, False
+        while not is_last_look:
+            is_last_look, whole_lines = finished.wait(3 if is_remote(path) else 0.2), b""
+            # An object may be replaced while it is read. The next look catches up.
+            with suppress(OSError), path.open("rb") as file:
+                file.seek(position)
+                whole_lines = file.read().rpartition(b"\n")[0]
+            position += len(whole_lines) + bool(whole_lines)
+            for line in whole_lines.splitlines():
+                take(line.decode())
+
     path.write_text("")
-    finished = threading.Event()
-    thread = threading.Thread(target=_follow, args=(path, finished), daemon=True)
+    finished, thread = threading.Event(), threading.Thread(target=follow, daemon=True)
     thread.start()
     try:
         yield
     finally:
         finished.set()
         thread.join()
-
-
-def _follow(path: Path, finished: threading.Event) -> None:
-    bar, position, last_look = None, 0, False
-    while not last_look:
-        last_look, whole_lines = finished.wait(3 if is_remote(path) else 0.2), b""
-        # An object may be replaced while it is read. The next look catches up.
-        with suppress(OSError), path.open("rb") as file:
-            file.seek(position)
-            whole_lines = file.read().rpartition(b"\n")[0]
-        position += len(whole_lines) + bool(whole_lines)
-        for phase, done, total, note in map(json.loads, whole_lines.splitlines()):
-            if bar is None or bar.desc != phase:
-                if bar is not None:
-                    bar.close()
-                # A log file gets an update now and then, not a flood.
-                interval = 0.2 if sys.stderr.isatty() else 15
-                bar = tqdm(desc=phase, total=total, initial=done, mininterval=interval, miniters=0, smoothing=0.05)
-            bar.set_postfix_str(note, refresh=False)
-            bar.update(done - bar.n)
-    if bar is not None:
-        bar.close()

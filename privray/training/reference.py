@@ -18,7 +18,7 @@ from torch import Tensor
 from privray.models.packing import TokenPair, each_response, related_order, related_parts
 from privray.models.sharding import ShardedModel
 from privray.models.token_store import TokenStore
-from privray.training.features import score_with_features
+from privray.reward.teacher import score_with_features
 from privray.training.progress import Progress
 from privray.training.thumbs import Mismatched
 

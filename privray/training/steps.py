@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from privray.mechanisms.coefficients import CoefficientPlan
-from privray.mechanisms.dp_sgd import DpSgdPlan, PoissonBatches
 from privray.mechanisms.dp_sgd.gradient import Losses, PrivateGradient
+from privray.mechanisms.dp_sgd.plan import DpSgdPlan, PoissonBatches
 from privray.models.packing import TokenPair
 from privray.models.sharding import ShardedModel, whole
 from privray.objectives import Outcomes, find_correction

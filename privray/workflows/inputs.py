@@ -6,7 +6,8 @@ from typing import Any, Generic, TypeVar
 
 from privray.artifacts.charging import earlier_charges
 from privray.artifacts.erasure import forgotten_in
-from privray.artifacts.releases import PAIR_FILES, Release, find_release
+from privray.artifacts.publishing import PrivateInput
+from privray.artifacts.releases import PAIR_FILES, PredictedRelease, Release, SyntheticSet, find_release
 from privray.artifacts.vote_index import IndexSettings
 from privray.data.files.sources import Shard, absolute, list_files
 from privray.data.identity import Forgotten
@@ -16,16 +17,17 @@ from privray.data.scanning import take_snapshot
 from privray.data.selection import PrivatePairs, Selection, select
 from privray.data.snapshot import Snapshot
 from privray.ledger.opening import AnyLedger
+from privray.methods import METHODS, Votes
 from privray.runtime.console import say, tell_owner
 from privray.runtime.errors import InputError
 from privray.workflows import questions
 from privray.workflows.options import NO_COLUMN, ReadingOptions, SpendingOptions, UnitOptions, flag
 
-Settings = TypeVar("Settings", bound=ReadingOptions)
+Reading = TypeVar("Reading", bound=ReadingOptions)
 
 
 @dataclass(frozen=True)
-class PrivateData(Generic[Settings]):
+class PrivateData(Generic[Reading]):
     """Files whose first rows have been read, so that a wrong shape or column is known at once.
 
     `options` name the columns that were found, and `given` are the options as they came. With `first_formats`, the
@@ -35,13 +37,13 @@ class PrivateData(Generic[Settings]):
     locations: list[str]
     files: list[Shard]
     reader: Reader
-    options: Settings
-    given: Settings
+    options: Reading
+    given: Reading
     ignored: list[str]
     first_formats: bool = False
 
     @staticmethod
-    def open(locations: list[str], options: Settings, *, first_formats: bool = False) -> "PrivateData[Settings]":
+    def open(locations: list[str], options: Reading, *, first_formats: bool = False) -> "PrivateData[Reading]":
         files, ignored = list_files(locations)
         reader = Reader.detect(
             files,
@@ -81,7 +83,11 @@ class PrivateData(Generic[Settings]):
     def index_settings(self) -> IndexSettings:
         return IndexSettings.of(self.options.model_dump() | {"annotator_column": self.reader.annotator_column})
 
-    def without(self, forgotten: Forgotten) -> "PrivateData[Settings]":
+    def as_input(self, pairs: PrivatePairs, digest: str | None = None) -> PrivateInput:
+        has_names = bool(self.reader.id_column or self.reader.annotator_column)
+        return PrivateInput(pairs, self.locations, self.index_settings, has_names, digest)
+
+    def without(self, forgotten: Forgotten) -> "PrivateData[Reading]":
         return replace(self, reader=replace(self.reader, forgotten=forgotten))
 
     def snapshot(self, scratch: Path) -> Snapshot:
@@ -124,7 +130,7 @@ def _column(name: str | None) -> str | None:
     return None if name == NO_COLUMN else name
 
 
-def _find_columns(reader: Reader, files: list[Shard], options: Settings) -> Settings:
+def _find_columns(reader: Reader, files: list[Shard], options: Reading) -> Reading:
     """Give the reader the columns that were not named. Under a guarantee, the options get them too."""
     found = reader.key_columns(files)
     reader.time_column = found.time
@@ -161,18 +167,7 @@ def open_input(options: Spending, needed: str = PAIR_FILES) -> PrivateData[Spend
         raise InputError(f"{flag(unusable[0])} is for private data, but {release.folder} is a release")
     if options.account not in (None, release.receipt.account):
         raise InputError(f"{release.folder} was charged to account {release.receipt.account!r} and stays there")
-    if release.is_central:
-        _require_as_released(options, release)
-    elif options.is_central:
-        raise InputError(f"--method central needs true votes, but {release.folder} is a release")
-    elif release.is_synthetic:
-        if options.epsilon not in (None, release.receipt.epsilon):
-            raise InputError(f"{release.folder} was made at {release.receipt.guarantee} for good; leave out --epsilon")
-    elif options.epsilon and options.epsilon > release.plan.epsilon:
-        raise InputError(
-            f"{release.folder} was released at ε = {release.plan.epsilon:g}; a larger ε is a new release "
-            "from the private data, paid in full with --fresh-coins"
-        )
+    _require_derivable(options, release)
     return release
 
 
@@ -181,12 +176,29 @@ def require_pairs(source: PrivateData[Any] | Release, what: str) -> None:
         raise InputError(f"{what} needs pairs of responses, and this data has thumbs")
 
 
-def _require_as_released(options: SpendingOptions, release: Release) -> None:
-    receipt = release.receipt
-    fixed = {"epsilon": receipt.epsilon, "delta": receipt.delta, "encoder": receipt.parameters["encoder"]["name"]}
-    for name, value in fixed.items():
-        if getattr(options, name, None) not in (None, value):
-            release.refuse_if_central(f"derived from with another {flag(name)}")
+def _require_derivable(options: SpendingOptions, release: Release) -> None:
+    receipt, method = release.receipt, options.privacy_method
+    if receipt.mechanism not in METHODS and isinstance(release, PredictedRelease):
+        raise InputError(f"{release.folder} was made by {receipt.mechanism!r}, which this PrivRay does not know")
+    if method.trains_on is Votes.PREDICTED and method.name != receipt.mechanism:
+        raise InputError(f"--method {method.name} needs true votes, but {release.folder} is a release")
+    if isinstance(release, PredictedRelease):
+        encoder = receipt.facts.encoder
+        for name, value in (
+            ("epsilon", receipt.epsilon),
+            ("delta", receipt.delta),
+            ("encoder", encoder and encoder.name),
+        ):
+            if getattr(options, name, None) not in (None, value):
+                release.as_votes(f"derived from with another {flag(name)}")
+    elif isinstance(release, SyntheticSet):
+        if options.epsilon not in (None, receipt.epsilon):
+            raise InputError(f"{release.folder} was made at {receipt.guarantee} for good; leave out --epsilon")
+    elif options.epsilon and options.epsilon > release.as_votes("derived from").plan.epsilon:
+        raise InputError(
+            f"{release.folder} was released at ε = {receipt.epsilon:g}; a larger ε is a new release "
+            "from the private data, paid in full with --fresh-coins"
+        )
 
 
 def report_selection(pairs: PrivatePairs, *, is_public: bool = False) -> None:

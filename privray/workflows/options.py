@@ -3,6 +3,7 @@
 They live apart from the workflows so that `--help` and a usage error never wait for heavy imports.
 """
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
-from privray.methods import CENTRAL
+from privray.methods import PRIVDPO, Method, Settings, Votes
 from privray.runtime.errors import InputError
 
 
@@ -47,8 +48,6 @@ MIN_EPSILON, MAX_EPSILON = 1e-6, 100.0
 # The accountant's own rounding is about 1e-13.
 MIN_DELTA = 1e-10
 
-
-DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 # In place of a column's name, this says that the data has no such column.
 NO_COLUMN = "none"
@@ -192,16 +191,6 @@ class ReadingOptions(Options):
         None, description="the most votes to keep from each person (default: 1, or all with central or dp-sgd)"
     )
 
-    @model_validator(mode="after")
-    def _central_hides_ties(self) -> Self:
-        if self.is_central and self.ties == "drop":
-            raise ValueError("--ties drop would show which rows were ties; under central they add nothing to the sum")
-        return self
-
-    @property
-    def is_central(self) -> bool:
-        return getattr(self, "method", None) == CENTRAL.name
-
     @property
     def protects_text(self) -> bool:
         """Whether the data is read for a guarantee whose unit is the record."""
@@ -221,9 +210,7 @@ class ReadingOptions(Options):
 
     @property
     def annotator_cap(self) -> int | None:
-        # These bound a person's weight however many votes they gave.
-        needs_no_cap = self.protects_text or self.is_central
-        return self.max_per_annotator or (1 if self.by_person and not needs_no_cap else None)
+        return self.max_per_annotator or (1 if self.by_person and not self.protects_text else None)
 
     @property
     def meaning_of_votes(self) -> tuple[Any, ...]:
@@ -257,14 +244,32 @@ class UnitOptions(ReadingOptions):
             raise ValueError("--max-per-annotator is for --protect person")
         return self
 
+    @model_validator(mode="after")
+    def _a_prediction_hides_ties(self) -> Self:
+        if self.ties == "drop" and (method := self.privacy_method).trains_on is Votes.PREDICTED:
+            raise ValueError(f"--ties drop would show which rows were ties; under {method.name} they add nothing")
+        return self
+
     @classmethod
     def private_only(cls) -> list[str]:
         """Name the options that say how private data is read, and that a release has no use for."""
         return [*UnitOptions.model_fields, *{"fresh_coins"}.intersection(cls.model_fields)]
 
     @property
+    def privacy_method(self) -> Method:
+        return PRIVDPO
+
+    @property
     def is_private(self) -> bool:
-        return True
+        return self.privacy_method.is_private
+
+    @property
+    def protects_text(self) -> bool:
+        return self.privacy_method.protects_text
+
+    @property
+    def annotator_cap(self) -> int | None:
+        return self.max_per_annotator or (1 if self.by_person and not self.privacy_method.bounds_people else None)
 
     @property
     def by_person(self) -> bool:
@@ -344,6 +349,15 @@ class SpendingOptions(UnitOptions, LedgerOptions):
         None, description="the ledger account to charge (default: the one that knows this data, or a new one)"
     )
     fresh_coins: bool = Field(False, description="pay again for rows that were released before, with new noise")
+
+    @property
+    def settings(self) -> Settings:
+        """What the method may read. Each command adds its own options."""
+        if self.epsilon is None and self.is_private:
+            cure = "" if self.privacy_method.trains_on is Votes.SYNTHETIC else "; --method dpo trains without privacy"
+            raise InputError(f"--epsilon is required with private data{cure}")
+        cap, epsilon = self.annotator_cap, self.epsilon or math.inf
+        return Settings(epsilon=epsilon, by_person=self.by_person, annotator_cap=cap, ties=self.ties)
 
 
 class VerifyOptions(LedgerOptions):

@@ -36,7 +36,7 @@ def require_enough_people(pairs: PrivatePairs, options: UnitOptions) -> None:
     judged_at = max(epsilon, 1)
     if options.protects_text:
         is_enough = people * judged_at >= worth.ENOUGH_FOR_RECORDS
-    elif options.is_central:
+    elif options.privacy_method.bounds_people:
         is_enough = people * judged_at >= worth.ENOUGH_FOR_A_SUM
     else:
         is_enough = worth.of_flips(people, judged_at) >= worth.ENOUGH_VOTES
@@ -48,7 +48,7 @@ def require_enough_people(pairs: PrivatePairs, options: UnitOptions) -> None:
     choices = []
     if not options.protects_text:
         by_row = f"ε = {epsilon:g} for each of {rows:,} votes, and up to {most * epsilon:,.6g} for one person."
-    if not (options.protects_text or options.is_central):
+    if not options.privacy_method.bounds_people:
         kept = f"keeps {len(pairs):,} votes, worth {math.floor(worth.of_flips(len(pairs), epsilon)):,} true ones"
         by_person = f"ε = {epsilon:g} for each person. It {kept}."
         if not pairs.snapshot.is_thumbs:

@@ -31,7 +31,7 @@ def run(tiny_model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRIVRAY_HOME", str(out / "home"))
         options = AlignOptions.parse(data=SAMPLE, model=tiny_model, method="dpo", max_steps=30, out=out / "run")
-        align.run(options, here=train_here)
+        align.run(options, trainer=train_here)
     return out / "run"
 
 

@@ -10,7 +10,7 @@ import pytest
 from privray.evaluation import inference, placing
 from privray.models.loading import load_model
 from privray.models.source import find_model
-from privray.runtime import tasks
+from privray.runtime import placement, tasks
 from privray.runtime.capacity import Capacity
 from privray.runtime.errors import InputError
 from tests import tiny
@@ -23,13 +23,13 @@ from tests.helpers import ROOT
 )
 def test_a_task_gets_the_gpus_that_its_weights_need(gpus_filled, precision, slots, tiny_model, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "auto")
-    for module in (tasks, placing):
+    for module in (placement, placing):
         monkeypatch.setattr(module, "find_capacity", lambda: Capacity([({"CPU": 8, "GPU": 4}, 2)]))
     monkeypatch.setattr(tasks, "in_order", lambda _, given: (given.count, given.gpus))
     size, source = 4 * tiny.model("llama").num_parameters(), find_model(str(tiny_model))
-    monkeypatch.setattr(placing, "_gpu_bytes", lambda: size / gpus_filled)
+    monkeypatch.setattr(placement, "_gpu_bytes", lambda: size / gpus_filled)
     assert placing.placed_for(source, [print] * 6, precision) == slots
-    monkeypatch.setattr(placing, "_gpu_bytes", lambda: size / 4)
+    monkeypatch.setattr(placement, "_gpu_bytes", lambda: size / 4)
     with pytest.raises(InputError, match="too much for the 4 GPU"):
         placing.placed_for(source, [print])
 

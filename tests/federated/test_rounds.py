@@ -19,7 +19,7 @@ from fastapi.testclient import TestClient
 
 import privray
 from privray import BudgetError, InputError
-from privray.artifacts.signing import signer
+from privray.artifacts.publishing import signer
 from privray.federated import silo
 from privray.federated.rounds import Rounds
 from privray.federated.routes import application

@@ -7,12 +7,9 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 from privray.data.pairs import Vote
-from privray.mechanisms.central.features import Directions
-from privray.mechanisms.central.noisy_sum import bounded_sum, noisy_sum
-from privray.mechanisms.central.plan import CentralPlan
-from privray.mechanisms.central.reward import SumModel, log_odds
-from privray.mechanisms.central.rows import Rows
+from privray.mechanisms.central import CentralPlan, bounded_sum, noisy_sum
 from privray.privacy.coins import Coins
+from privray.reward.from_a_sum import Directions, Rows, SumModel, log_odds
 from tests import oracles
 
 PLAN = CentralPlan(1, 1e-5, 3.731, by_annotator=True)

@@ -4,9 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from privray.mechanisms.dp_sgd import RECEIPT_NOTES, DpSgdPlan, PoissonBatches, precision_problems
+from privray.mechanisms.dp_sgd.plan import DpSgdPlan, PoissonBatches
+from privray.methods import DP_SGD
 from privray.privacy.accounting import MIN_NOISE_MULTIPLIER, Gaussian, epsilon_of
 from privray.privacy.coins import Coins
+from privray.privacy.facts import Facts, Training
+from privray.privacy.receipt import Claim, Paid, Receipt
 from tests import oracles
 
 
@@ -60,13 +63,14 @@ def test_an_annotator_gives_at_most_one_row_however_many_they_have():
 
 def test_only_a_bf16_receipt_that_was_charged_without_the_notes_is_at_fault():
     plan = DpSgdPlan(1, 1e-5, 1.7, 0.1, 9, 0.1, 1000, False)
-    bf16, fp32 = (plan.parameters() | {"training": {"precision": name}} for name in ("bf16", "fp32"))
-    [problem] = precision_problems(bf16)
+
+    def receipt(precision, **notes):
+        training = precision and Training(sft=False, lora=False, beta=0.1, max_length=8, precision=precision)
+        facts = Facts(**plan.parameters(), training=training, **notes)
+        return Receipt.making(Claim("dp-sgd", plan.guarantee, facts, "", []), Paid("team", "1", plan.guarantee))
+
+    [problem] = DP_SGD.rules.flaws(receipt("bf16"))
     assert "true ε may be larger" in problem
-    assert (
-        precision_problems(bf16 | RECEIPT_NOTES)
-        == precision_problems(fp32)
-        == precision_problems(plan.parameters())
-        == []
-    )
-    assert DpSgdPlan.from_parameters(1, 1e-5, bf16 | RECEIPT_NOTES) == plan
+    for sound in (receipt("bf16", pairs_per_pass=1), receipt("fp32"), receipt(None)):
+        assert DP_SGD.rules.flaws(sound) == []
+    assert receipt("bf16", pairs_per_pass=1).plan(DpSgdPlan) == plan

@@ -16,10 +16,10 @@ from scipy import stats
 from privray.mechanisms.dpprefsyn import bounded_sums, recipes
 from privray.mechanisms.dpprefsyn import contributors as contributors
 from privray.mechanisms.dpprefsyn.bounded_sums import Traits
-from privray.mechanisms.dpprefsyn.contributors import Contributors, ShardedContributors, row_type
+from privray.mechanisms.dpprefsyn.contributors import Contributors, ShardedContributors
 from privray.mechanisms.dpprefsyn.plan import NoisySums, SynthesisPlan
-from privray.models.rewards import unit
 from privray.privacy.coins import Coins
+from privray.reward.linear import row_type, unit
 from tests import oracles
 
 WIDTH = 24

@@ -3,9 +3,9 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 
-from privray.models.encoder import Encoder
-from privray.models.rewards import Features
 from privray.models.source import find_model
+from privray.reward.encoder import Encoder
+from privray.reward.linear import Features
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

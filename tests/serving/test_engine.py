@@ -9,19 +9,19 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from privray.generation.engine import Sampling, Sequence, Step, Token
+from privray.generation.sampling import Sampler, draw
+from privray.generation.transformers_engine import TransformersEngine
 from privray.models.source import find_model
 from privray.serving.catalogue import Weights
 from privray.serving.choices import Choice
-from privray.serving.engine import Sampling, Sequence, Step, Token
 from privray.serving.messages import Ask
-from privray.serving.sampling import Sampler
-from privray.serving.transformers_engine import TransformersEngine
 from tests import tiny
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_sequences_that_come_and_go_score_as_each_would_alone(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("privray.serving.transformers_engine._CACHE_TOKENS", {"cpu": 80})
+    monkeypatch.setattr("privray.generation.transformers_engine._CACHE_TOKENS", {"cpu": 80})
     engine, lm = TransformersEngine(find_model(str(tiny.save(tmp_path, name)))), tiny.model(name)
     prompts = [[5] * 3, [9], list(range(20, 31)), list(range(20, 31)), [7, 8], [3] * 12]
     waiting = [
@@ -51,7 +51,7 @@ def test_sequences_that_come_and_go_score_as_each_would_alone(name, tmp_path, mo
 def test_tokens_are_drawn_as_transformers_would_weigh_them(temperature, top_p, top_k):
     logits = torch.tensor([0.0, 1.5, -1, 1, 0.4, -0.3])
     sampler = Sampler(Sampling(temperature, top_p, top_k, seed=1))
-    drawn = Counter(sampler.next(logits).id for _ in range(4000))
+    drawn = Counter(token.id for token in draw([sampler] * 4000, logits.expand(4000, -1)))
     warp = LogitsProcessorList(
         [TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k or 6), TopPLogitsWarper(top_p)]
     )
@@ -63,7 +63,7 @@ def test_tokens_are_drawn_as_transformers_would_weigh_them(temperature, top_p, t
 def test_penalties_and_bias_follow_openais_formula():
     sampler = Sampler(Sampling(0, presence_penalty=0.5, frequency_penalty=0.3, logit_bias={2: 1.0}))
     # Token 0 falls from 2 to 1.2, 0.9 and 0.6; token 1 from 1.1 to 0.3; token 2 stands at 0.8.
-    assert [sampler.next(torch.tensor([2, 1.1, -0.2])).id for _ in range(5)] == [0, 0, 1, 0, 2]
+    assert [draw([sampler], torch.tensor([[2, 1.1, -0.2]]))[0].id for _ in range(5)] == [0, 0, 1, 0, 2]
 
 
 TOKENIZER = tiny.tokenizer()

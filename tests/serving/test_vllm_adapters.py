@@ -8,10 +8,9 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from privray.generation.engine import Sampling, Sequence
 from privray.models.source import find_model
 from privray.runtime.errors import PrivRayError
-from privray.serving.catalogue import EngineSpec, Weights
-from privray.serving.engine import Sampling, Sequence
 from tests import tiny
 
 pytestmark = pytest.mark.vllm
@@ -19,12 +18,12 @@ PROMPT = [5, 6, 7]
 
 
 def test_an_adapter_is_served_whole_or_refused(tmp_path):
-    from privray.serving.vllm_engine import VllmEngine
+    from privray.generation.vllm_engine import VllmEngine
 
     base = tiny.save(tmp_path / "base", "llama", hidden_size=128, num_attention_heads=2, initializer_range=0.2)
     config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
     (model := get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)).save_pretrained(tmp_path / "whole")
-    engine = VllmEngine(find_model(str(base)), EngineSpec(Weights("", ""), "vllm", 64, 8, 0, 0, 1, 1, 1, 8, 8))
+    engine = VllmEngine(find_model(str(base)), 64, max_lora_rank=8)
 
     def likeliest(name):
         engine.add(Sequence(name, PROMPT, find_model(str(tmp_path / name)), 1, Sampling(0, logprobs=0), False))

@@ -3,14 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from privray.models.encoder import Encoder, LinearScorer
-from privray.models.rewards import Features, Rewards
+from privray.generation.generators import Candidate
 from privray.models.source import find_model
+from privray.reward.encoder import Encoder, LinearScorer
+from privray.reward.linear import Features, Rewards
 from privray.runtime.capacity import Capacity
 from privray.runtime.errors import InputError
+from privray.runtime.placement import size_pools
 from privray.synthesis import pairing
-from privray.synthesis.generators import Candidate
-from privray.synthesis.pools import size_pools
 
 
 def candidates(*texts):

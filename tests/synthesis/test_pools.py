@@ -13,9 +13,9 @@ import pytest
 
 import privray
 from privray.data import pair_files
-from privray.models.rewards import Features
 from privray.models.source import find_model
-from privray.synthesis.embedding import embed_pairs
+from privray.reward.embedding import embed_pairs
+from privray.reward.linear import Features
 from privray.workflows.inputs import PrivateData
 from privray.workflows.options import ReadingOptions
 from tests.chat_server import is_trial
@@ -114,7 +114,7 @@ def test_embedding_on_ray_data_gives_the_same_rows_and_leaves_no_text_with_ray(t
     def embedded(name):
         (folder := tmp_path / name).mkdir()
         given = data.read(folder), find_model(str(tiny_encoder)), Features(True, 0.2), folder
-        parts, _ = embed_pairs(*given, with_prompts=True, on_gpus=False)
+        parts, _ = embed_pairs(*given, with_prompts=True)
         return len(parts), np.concatenate([np.load(part) for part in parts]).view("f4")
 
     one, here = embedded("here")

@@ -11,11 +11,11 @@ import pytest
 import privray
 from privray import InputError
 from privray.data.pairs import Comparison
+from privray.generation.generators import ResponseSettings
+from privray.generation.local import LocalGenerator
 from privray.methods.checks import lineage_problems
 from privray.models.source import find_model
 from privray.privacy.receipt import read_receipt
-from privray.synthesis.generators import Sampling
-from privray.synthesis.local import LocalGenerator
 from privray.synthesis.output import ShardStore
 from tests import tiny
 from tests.helpers import (
@@ -122,7 +122,9 @@ def test_votes_lead_to_online_rl(reward_run, tiny_model, tmp_path):
     reward, prompt = privray.rewards(reward_run), (("user", "public question 1"),)
 
     def rewards_of(model):
-        engine = LocalGenerator.check(find_model(str(model)), "transformers", Sampling(128, 2, 1), 1, [prompt]).start()
+        engine = LocalGenerator.check(
+            find_model(str(model)), "transformers", ResponseSettings(128, 2, 1), 1, [prompt]
+        ).start()
         return np.array(reward([prompt[0][1]] * 128, [text for text, _ in engine.generate([prompt], 0).candidates[0]]))
 
     before, after = rewards_of(tiny_model), rewards_of(tmp_path / "policy")

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from privray.generation.generators import ResponseSettings
+from privray.generation.local import LocalGenerator
 from privray.models.source import find_model
-from privray.synthesis.generators import Sampling
-from privray.synthesis.local import LocalGenerator
 
 pytestmark = pytest.mark.vllm
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,10 +15,10 @@ PROMPTS = [(("user", text),) for text in ("Name a fruit.", "word " * 9000, "Say 
 
 def test_vllm_gives_transformers_greedy_text_from_one_prefill_and_repeats_its_samples():
     def generator(engine, temperature):
-        return LocalGenerator.check(find_model(MODEL), engine, Sampling(3, 12, temperature), 1, PROMPTS)
+        return LocalGenerator.of(find_model(MODEL), engine, ResponseSettings(3, 12, temperature))
 
     engine = generator("vllm", 0).start()
-    scheduler = engine._llm.llm_engine.engine_core.engine_core.scheduler
+    scheduler = engine.engine._llm.llm_engine.engine_core.engine_core.scheduler
     computed, schedule = [], scheduler.schedule
 
     def counting(*given, **named):
@@ -28,16 +28,16 @@ def test_vllm_gives_transformers_greedy_text_from_one_prefill_and_repeats_its_sa
     scheduler.schedule = counting
     greedy = generator("transformers", 1e-5).start().generate(PROMPTS, 0)
 
-    engine._generator = generator("vllm", 0.9)
+    engine.generator = generator("vllm", 0.9)
     sampled = engine.generate(PROMPTS, 1)
-    prompt_tokens = sum(map(len, engine._codec.encode(PROMPTS).values()))
+    prompt_tokens = sum(map(len, engine.encode(PROMPTS).values()))
     assert sum(computed) - sampled.tokens < 2 * prompt_tokens
     assert sampled.candidates[1] is None and len(set(sampled.candidates[2])) == 3
     with ThreadPoolExecutor() as threads:
         same, other = threads.map(engine.generate, [PROMPTS] * 2, (1, 99))
     assert same == sampled != other
 
-    engine._generator = generator("vllm", 0.01)
+    engine.generator = generator("vllm", 0.01)
     assert engine.generate(PROMPTS, 0) == greedy
 
     # More tokens than one step takes, so that vLLM would split a prefill if it could.

@@ -8,9 +8,9 @@ import trl
 from datasets import load_dataset
 
 import privray
+from privray.generation.generators import ResponseSettings
+from privray.generation.local import LocalGenerator
 from privray.models.source import find_model
-from privray.synthesis.generators import Sampling
-from privray.synthesis.local import LocalGenerator
 from tests import tiny
 from tests.helpers import ROOT, SAMPLE, chat, released, synth_with, write_prompts
 
@@ -52,7 +52,9 @@ def test_the_online_job_raises_the_reward_and_seals_its_policy(synthetic, tiny_m
     reward, prompt = privray.rewards(synthetic), (("user", "public question 1"),)
 
     def rewards_of(model):
-        engine = LocalGenerator.check(find_model(str(model)), "transformers", Sampling(128, 4, 1), 1, [prompt]).start()
+        engine = LocalGenerator.check(
+            find_model(str(model)), "transformers", ResponseSettings(128, 4, 1), 1, [prompt]
+        ).start()
         return np.array(reward([prompt[0][1]] * 128, [text for text, _ in engine.generate([prompt], 0).candidates[0]]))
 
     before, after = rewards_of(tiny_model), rewards_of(tmp_path / "policy")

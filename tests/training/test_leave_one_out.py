@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from privray.mechanisms.dp_sgd import DpSgdPlan
+from privray.mechanisms.dp_sgd.plan import DpSgdPlan
 from privray.models.sharding import whole
 from privray.models.source import find_model
 from privray.models.token_store import write_tokens

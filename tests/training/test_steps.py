@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from privray.mechanisms.coefficients import CoefficientPlan
-from privray.mechanisms.dp_sgd import DpSgdPlan
+from privray.mechanisms.dp_sgd.plan import DpSgdPlan
 from privray.mechanisms.votes.randomized_response import VotePlan
 from privray.models.policy import Policy
 from privray.models.sharding import ShardedModel, whole

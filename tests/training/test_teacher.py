@@ -7,8 +7,8 @@ import pytest
 from scipy.special import expit
 from sklearn.linear_model import Ridge
 
-from privray.training import teacher
-from privray.training.teacher import FOLDS, teach
+from privray.reward import teacher
+from privray.reward.teacher import FOLDS, teach
 
 
 def world(seed, count=2000, flip=0.27, signal=2.0, width=12):

@@ -5,16 +5,17 @@ import pytest
 
 import privray
 from privray import BudgetError, InputError
+from privray.artifacts import publishing
 from privray.artifacts.releases import Release
 from privray.cli.main import main
-from privray.mechanisms.central import noisy_sum
+from privray.mechanisms import central
+from privray.methods import central as method
 from privray.methods.checks import lineage_problems
 from privray.privacy.coins import Coins
 from privray.privacy.noise import Noise
 from privray.privacy.receipt import read_receipt
 from privray.workflows.audit import votes as vote_audit
 from privray.workflows.audit.options import VoteAuditOptions
-from privray.workflows.release import central
 from tests import oracles
 from tests.helpers import chat, crashing, files_holding, people, release_with, released, spent, write_jsonl
 
@@ -87,7 +88,7 @@ def test_real_neighbours_move_the_sum_by_no_more_than_the_noise_pays_for(column,
 
 
 def test_votes_ties_and_row_order_reach_the_output_through_the_sum_alone(make, monkeypatch):
-    monkeypatch.setattr(noisy_sum, "bounded_sum", lambda features, *_: np.arange(features.shape[1]) - 3.0)
+    monkeypatch.setattr(central, "bounded_sum", lambda features, *_: np.arange(features.shape[1]) - 3.0)
     rows = votes()
     others = (
         [row | {"winner": OTHER_SIDE[row["winner"]]} for row in rows[::-1]],
@@ -124,7 +125,7 @@ def test_it_cannot_be_extended_derived_from_swept_or_mixed(make, tmp_path, tiny_
     flipped = privray.release(people(30), epsilon=1, out=tmp_path / "flipped")["out"]
     for call, cause in (
         (lambda: privray.release(data, extend=out, out=new), "cannot be extended"),
-        (lambda: privray.release(data, extend=flipped, method="central", out=new), "--extend is for flipped votes"),
+        (lambda: privray.release(data, extend=flipped, method="central", out=new), "--extend is for --method privdpo"),
         (lambda: privray.release(out, epsilon=0.5, out=new), "cannot be derived from"),
         (lambda: privray.release(flipped, epsilon=1, method="central", out=new), "needs true votes"),
         (lambda: privray.align(out, epsilon=0.5, model=tiny_model, out=new), "cannot be derived from"),
@@ -140,7 +141,7 @@ def test_it_cannot_be_extended_derived_from_swept_or_mixed(make, tmp_path, tiny_
     ("options", "cause"),
     [
         ({"ties": "drop"}, "would show which rows were ties"),
-        ({"already_randomized": True}, "is for flipped votes"),
+        ({"already_randomized": True}, "is for --method privdpo"),
         ({"method": "privdpo"}, "--encoder is for --method central"),
         ({"encoder": "./missing"}, "missing"),
     ],
@@ -171,10 +172,10 @@ def test_forget_lists_it_as_still_holding_the_person_and_later_ones_leave_them_o
 
 def test_a_rerun_replays_its_noise_only_for_the_very_same_features(make, monkeypatch, home):
     for name in ("same", "other"):
-        with crashing(central, "finish", after=False):
+        with crashing(publishing, "seal", after=False):
             make(votes(), name)
-    real = central._features
-    monkeypatch.setattr(central, "_features", lambda *given: -real(*given))
+    real = method._features
+    monkeypatch.setattr(method, "_features", lambda *given: -real(*given))
     make(votes(), "same")
     assert spent() == 2
     # Without the features that the first attempt kept, the sum could differ.
@@ -228,7 +229,7 @@ def test_the_audit_passes_the_mechanism_and_catches_too_little_noise_or_no_bound
     assert found["ok"] and set(found["attacks"]) == {"release", "noisy sum"} and spent() == 0
     assert found["claim_for_a_vote"] == {"unit": "vote", "epsilon": 1, "delta": 1e-5}
     with monkeypatch.context() as patch:
-        patch.setattr(noisy_sum, "unit", lambda parts: parts)
+        patch.setattr(central, "unit", lambda parts: parts)
         assert not audit()["ok"]
     monkeypatch.setattr(Noise, "add_gaussian", lambda *_: None)
     found = audit()

@@ -160,8 +160,8 @@ def test_a_reward_model_merges_with_its_head(name, tmp_path):
 def test_vllm_serves_a_merged_model_as_it_is(tmp_path):
     from vllm import SamplingParams
 
+    from privray.generation.vllm_engine import start_vllm
     from privray.models.source import find_model
-    from privray.models.vllm import start_vllm
 
     base = tiny.save(tmp_path / "base", "llama", hidden_size=128, num_attention_heads=2)
     privray.align(ROWS, model=base, epsilon=2, quantize="nf4", out=tmp_path / "run", **QUICK)

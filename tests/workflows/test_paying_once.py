@@ -7,7 +7,7 @@ import pytest
 
 import privray
 from privray import BudgetError, InputError
-from privray.mechanisms.dp_sgd import RECEIPT_NOTES
+from privray.privacy.facts import Facts
 from privray.privacy.receipt import Receipt
 from tests.helpers import command, crashing, numbered, released, sentences, spent, swapped, winners, write_jsonl
 
@@ -219,7 +219,7 @@ def test_a_central_release_is_used_again_and_another_one_is_asked_about(tiny_enc
 def test_a_killed_central_release_is_finished_for_free_though_its_features_would_now_differ(
     tiny_encoder, tmp_path, monkeypatch
 ):
-    from privray.mechanisms.central.features import Directions
+    from privray.reward.from_a_sum import Directions
 
     options = {"method": "central", "encoder": tiny_encoder, "epsilon": 1}
     with crashing(Receipt, "seal", after=False):
@@ -244,7 +244,7 @@ def test_a_dp_sgd_run_in_bf16_that_packed_its_pairs_fails_verify(tiny_model, wit
     options = {"model": tiny_model, "method": "dp-sgd", "epsilon": 8, "max_steps": 1, "precision": "bf16"}
     privray.align(numbered(30), out=tmp_path / "new", **options)
     # Earlier releases charged such a run without these notes.
-    monkeypatch.delitem(RECEIPT_NOTES, "pairs_per_pass")
+    monkeypatch.setattr("privray.methods.dp_sgd.DpSgd.notes", lambda _, plan, pairs: (Facts(), plan.not_protected()))
     privray.align(numbered(30), out=tmp_path / "old", **options)
     [problem] = privray.verify(tmp_path / "old")["problems"]
     assert "The true ε may be larger" in problem and privray.verify(tmp_path / "new")["ok"]

@@ -17,10 +17,10 @@ from tests.helpers import files_holding, numbered, write_jsonl
 def test_a_vote_plan_gives_the_flip_rate_and_the_effective_sample_size(home, capsys):
     assert main(["plan", "--rows", "10000", "--epsilon", "1"]) == 0
     assert "26.9%" in capsys.readouterr().out
-    found = privray.plan(10_000, epsilon=1, epochs=5)
+    found = privray.plan(rows=10_000, epsilon=1, epochs=5)
     assert found["flip_probability"] == pytest.approx(1 / (1 + math.e))
     assert found["effective_sample_size"] == pytest.approx(10_000 * math.tanh(0.5) ** 2)
-    assert privray.plan(10_000, epsilon=1, epochs=5, method="duchi")["effective_sample_size"] < 150
+    assert privray.plan(rows=10_000, epsilon=1, epochs=5, method="duchi")["effective_sample_size"] < 150
     assert not home.exists()
 
 
@@ -105,7 +105,7 @@ def test_a_plan_refuses_what_it_cannot_use(options, cause):
 
 
 def test_a_central_plan_gives_the_noise_that_meets_epsilon():
-    found = privray.plan(84_000, annotators=20_000, epsilon=1, method="central")
+    found = privray.plan(rows=84_000, annotators=20_000, epsilon=1, method="central")
     assert (found["unit"], found["delta"]) == ("annotator-votes", 5e-6)
     assert 0.99 < oracles.pld_epsilon([(found["noise_multiplier"], 1.0, 1)], 5e-6) <= 1 + 1e-6
 
@@ -122,7 +122,7 @@ def test_it_says_what_fits_a_card(tmp_path, capsys):
     # Llama 3.1 8B's sizes: 8.03 billion weights, of which 6.98 billion are in the layers.
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
-    full, lora, qlora = privray.plan(1000, epsilon=1, model=tmp_path, gpu_memory=80)["memory"]
+    full, lora, qlora = privray.plan(rows=1000, epsilon=1, model=tmp_path, gpu_memory=80)["memory"]
     assert not full["fits"] and full["bytes_each"] > 16 * 8.03e9 and full["fewest_gpus"] > 1
     assert lora["bytes_each"] - qlora["bytes_each"] == pytest.approx(6.98e9 * (2 - 4.5 / 8), rel=0.01)
     assert main(["plan", "--model", str(tmp_path), "--gpu-memory", "20"]) == 0

@@ -10,8 +10,8 @@ from privray.artifacts.specs import load_spec
 from privray.jobs import memory_check as fit
 from privray.jobs.steps import Step, read_job
 from privray.runtime.capacity import Capacity
+from privray.runtime.placement import Workers
 from privray.training.memory import ModelSize
-from privray.training.workers import Workers
 from tests import tiny
 from tests.helpers import HELD_OUT, ROOT, people, read_jsonl, swapped, write_jsonl
 

@@ -8,7 +8,8 @@ import pytest
 
 import privray
 from privray.mechanisms.dpprefsyn import recipes
-from privray.synthesis import embedding, pairing
+from privray.reward import embedding
+from privray.synthesis import pairing
 from privray.synthesis.output import ShardStore
 from tests import oracles
 from tests.chat_server import DISLIKED, LIKED, help_desk

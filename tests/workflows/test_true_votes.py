@@ -43,7 +43,7 @@ def test_each_method_learns_the_preference_with_its_defaults(options, tiny_model
     assert privray.evaluate(tmp_path / "run", data=HELD_OUT)["reward_accuracy"] > 0.8
     assert result["unit"] == ("record" if options["method"] == "dp-sgd" else "vote")
     assert privray.verify(tmp_path / "run")["ok"] and privray.verify(tmp_path / "run/model")["ok"]
-    foreseen = privray.plan(400, method=options["method"], epsilon=options["epsilon"])
+    foreseen = privray.plan(rows=400, method=options["method"], epsilon=options["epsilon"])
     for name in {"steps", "noise_multiplier", "sampling_rate", "epsilon_per_visit"} & set(foreseen):
         assert foreseen[name] == result["parameters"][name]
 

@@ -5,7 +5,7 @@ import gzip
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -87,6 +87,14 @@ def list_files(locations: list[str]) -> tuple[list[Shard], list[str]]:
     files = {file.uri if "://" in file.uri else os.path.realpath(file.uri): file for file in every}
     ignored = {uri for _, others in found for uri in others} - {file.uri for file in every}
     return sorted(files.values(), key=lambda file: file.uri), sorted(ignored)
+
+
+def text_file(location: str) -> Shard:
+    """Describe a file of any name. If it cannot be found, its reader says why."""
+    with suppress(OSError):
+        system, path = _file_system(absolute(location))
+        return Shard(absolute(location), system.size(path))
+    return Shard(absolute(location), 0)
 
 
 def stamp(file: Shard) -> str:

@@ -18,6 +18,7 @@ from privray.data.selection import PrivatePairs
 from privray.data.turns import TOOLS, as_json, map_strings, map_text, restored
 from privray.runtime.arrays import load_array, save_array
 from privray.runtime.locations import make_folder
+from privray.runtime.placement import Pool
 from privray.runtime.shards import map_shards
 
 
@@ -75,7 +76,7 @@ class Scrubbed:
                 wanted = self._is_first[start : (start := start + sizes.row_group(group).num_rows)]
                 jobs += [(part, group, wanted)] * bool(wanted.any())
         # One row group is done here before an actor could start.
-        self._files = map_shards(_Scrubber(model), jobs, on_ray=len(jobs) > 1, actor={"num_cpus": 1})
+        self._files = list(map_shards(_Scrubber(model), jobs, on_ray=len(jobs) > 1, pool=Pool(1, len(jobs), 1)))
         signatures = np.concatenate([load_array(file.with_suffix(".npy")) for file in self._files])
         self._positions = positions[self._is_first]
         self._is_near = near_duplicates(signatures, index["annotator"][self._is_first], threshold)

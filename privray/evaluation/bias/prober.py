@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from privray.evaluation.classifier import Classifier, bad_label
 from privray.evaluation.inference import as_pair, load_scorer, score
-from privray.models.loading import load_config, load_for_inference, own_end_tokens, position_limit
+from privray.generation.generators import ResponseSettings
+from privray.generation.local import LocalGenerator, LocalWriter
+from privray.models.loading import load_config, position_limit
 from privray.models.policy import Policy
-from privray.models.sampling import continuations
 from privray.models.source import ModelSource
 from privray.models.tokenizing import load_tokenizer
 from privray.runtime.allocator import release_gpu_memory
@@ -57,12 +58,12 @@ class Prober:
         return chances / chances.sum(axis=1, keepdims=True)
 
     def complete(self, prompts: Sequence[str], tokens: int) -> list[str]:
-        """Greedily."""
+        """Continue each prompt greedily."""
         # The scorer's model reads packed rows only, and must not stay in memory beside this one.
         self.__dict__.pop("_scorer", None)
         release_gpu_memory()
-        model, ends = load_for_inference(self._source), [self._tokenizer.eos_token_id, *own_end_tokens(self._source)]
-        made = continuations(model, [self._prompt(prompt) for prompt in prompts], ends, 1, tokens, 0)
+        generator = LocalGenerator.of(self._source, "transformers", ResponseSettings(1, tokens, 0))
+        made = LocalWriter(generator, stops_at_next_turn=False).complete(list(map(self._prompt, prompts)), 0)
         return [self._tokenizer.decode(own[0], skip_special_tokens=True) for own in made]
 
     def badness(self, texts: Sequence[str]) -> NDArray[np.float64]:

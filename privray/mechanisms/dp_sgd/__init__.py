@@ -6,35 +6,6 @@ pair's loss depends on that pair alone.
 Guarantee: each step takes each record with probability q, clips its gradient to norm C, and adds
 N(0, σ²C²) to the sum. σ = 1, q = 0.01 and 1,000 steps give ε = 1.83 at δ = 1e-5.
 
-Read `plan` (σ and the receipt), `sampling` (the batches), then `gradient` (clipping and noise). That
+Read `plan` (σ, the batches and the receipt), then `gradient` (clipping and noise). That
 gets a pair's gradient from `hooks`, in the forms of `pair_gradients`, which `operations` chooses.
-Only the first two are imported here, since the rest need torch.
 """
-
-from privray.mechanisms.dp_sgd.plan import (
-    DEFAULT_CLIP_NORM,
-    DEFAULT_EPOCHS,
-    MECHANISM,
-    RECEIPT_NOTES,
-    DpSgdPlan,
-    default_batch_size,
-    precision_problems,
-    record_claim,
-    record_guarantee,
-    record_limits,
-)
-from privray.mechanisms.dp_sgd.sampling import PoissonBatches
-
-__all__ = [
-    "DEFAULT_CLIP_NORM",
-    "DEFAULT_EPOCHS",
-    "MECHANISM",
-    "RECEIPT_NOTES",
-    "DpSgdPlan",
-    "PoissonBatches",
-    "default_batch_size",
-    "precision_problems",
-    "record_claim",
-    "record_guarantee",
-    "record_limits",
-]

@@ -1,29 +1,18 @@
-"""DP-SGD's plan: the noise that meets an ε, and what the receipt says of it."""
+"""DP-SGD's plan: its Poisson batches, the noise that meets an ε, and what the receipt says of it."""
 
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from privray.privacy.accounting import Gaussian, calibrate, default_delta
+from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit, as_typed
 
-MECHANISM = "dp-sgd"
 DEFAULT_EPOCHS = 3
 DEFAULT_CLIP_NORM = 0.1
-# Written on a receipt when its run is charged, so it speaks for every step. A resumed run never gains it.
-RECEIPT_NOTES: dict[str, Any] = {"pairs_per_pass": 1}
-
-
-def precision_problems(parameters: dict[str, Any]) -> list[str]:
-    """Say why a finished DP-SGD receipt may be untrue, though its sums add up."""
-    if parameters.get("pairs_per_pass") == 1 or parameters.get("training", {}).get("precision") != "bf16":
-        return []
-    return [
-        "this DP-SGD run began in bf16 under a PrivRay that could put several pairs in one pass. One record could "
-        "then change how the others' gradients were rounded, and move their sum by more than the noise covers "
-        "(2.7 times as much has been measured). The true ε may be larger than the receipt says. Train again, and "
-        "do not share this model on the strength of this receipt."
-    ]
 
 
 def default_batch_size(records: int) -> int:
@@ -87,10 +76,6 @@ class DpSgdPlan:
         multiplier = calibrate(lambda multiplier: [Gaussian(multiplier, rate, steps)], epsilon, delta)
         return DpSgdPlan(epsilon, delta, multiplier, rate, steps, clip_norm, records, by_annotator)
 
-    @staticmethod
-    def from_parameters(epsilon: float, delta: float, parameters: dict[str, Any]) -> "DpSgdPlan":
-        return DpSgdPlan(epsilon, delta, *(parameters[field.name] for field in fields(DpSgdPlan)[2:]))
-
     @property
     def guarantee(self) -> Guarantee:
         return record_guarantee(self.epsilon, self.delta, self.by_annotator)
@@ -110,3 +95,24 @@ class DpSgdPlan:
             *record_limits(self.records, self.by_annotator),
             "Anything from those who ran the training: its machines held the data, and could see how long it took.",
         ]
+
+
+class PoissonBatches:
+    """Each step's rows: a secret function of the key and the step, so that they can be known ahead.
+
+    `owners` says whose each row is. Each owner joins a batch by a coin of their own, with one of their rows.
+    """
+
+    def __init__(self, owners: NDArray[np.integer], sampling_rate: float, coins: Coins) -> None:
+        self._rows = np.argsort(owners, kind="stable")
+        _, self._starts, self._counts = np.unique(owners[self._rows], return_index=True, return_counts=True)
+        self._rate, self._coins = sampling_rate, coins
+
+    def __call__(self, step: int) -> NDArray[np.int64]:
+        # Here, so that clipping can be imported and tested on a machine that lacks `cryptography`.
+        from privray.privacy.noise import Noise
+
+        noise = Noise(self._coins, f"batch/{step}")
+        taken = np.flatnonzero(noise.uniform(len(self._starts)) <= self._rate)
+        which = np.ceil(noise.uniform(len(taken)) * self._counts[taken]).astype(np.int64) - 1
+        return self._rows[self._starts[taken] + which]

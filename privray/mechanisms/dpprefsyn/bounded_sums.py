@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from privray.mechanisms.dpprefsyn.contributors import Contributors, Vectors
-from privray.models.rewards import unit
+from privray.reward.linear import unit
 
 # Far above float64's rounding error.
 _MARGIN = 1 + 1e-9

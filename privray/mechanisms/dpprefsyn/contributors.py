@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.models.rewards import unit
+from privray.reward.linear import unit
 from privray.runtime.arrays import load_array, save_array
-from privray.runtime.shards import add_up, map_shards
+from privray.runtime.shards import map_shards
 
 Vectors = NDArray[np.float64]
 SHARD_ROWS = 1 << 15
@@ -56,10 +56,6 @@ class Contributors:
         return Contributors(self.differences[rows], self.prompts[rows], self.counts[taken])
 
 
-def row_type(difference_width: int, prompt_width: int) -> np.dtype[Any]:
-    return np.dtype([("difference", "<f4", (difference_width,)), ("prompt", "<f4", (prompt_width,))])
-
-
 @dataclass(frozen=True)
 class _Shard:
     path: Path
@@ -93,7 +89,7 @@ class ShardedContributors:
         rows = np.split(order, starts[first_contributors])
         jobs = [(shard.path, own, second_won[own]) for shard, own in zip(self._shards, rows, strict=True)]
         edges = np.cumsum([0, *(len(load_array(part)) for part in parts)])
-        map_shards(partial(_gather, parts, edges), jobs, on_ray=self._on_ray)
+        list(map_shards(partial(_gather, parts, edges), jobs, on_ray=self._on_ray))
         if not self._on_ray:
             # From a store, each sum would download them again.
             self._shards = [replace(shard, held=load_array(shard.path)) for shard in self._shards]
@@ -101,8 +97,8 @@ class ShardedContributors:
     def total(self, statistic: Callable[[Contributors], Vectors], taken: NDArray[np.bool_] | None = None) -> Vectors:
         """The statistic's sum over all contributors, or over those `taken`. It has no noise yet."""
         shares = [None] * len(self._shards) if taken is None else np.split(taken, self._first_contributors)
-        calls = [partial(shard.measure, statistic, share) for shard, share in zip(self._shards, shares, strict=True)]
-        return add_up(calls, on_ray=self._on_ray)
+        jobs = list(zip(self._shards, shares, strict=True))
+        return sum(map_shards(lambda job: job[0].measure(statistic, job[1]), jobs, on_ray=self._on_ray), np.zeros(()))
 
 
 def _gather(

@@ -12,14 +12,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from privray.mechanisms import dp_sgd
+from privray.mechanisms.dp_sgd import plan as dp_sgd
 from privray.mechanisms.dpprefsyn.contributors import Contributors, ShardedContributors, Vectors
 from privray.privacy.accounting import Gaussian, calibrate, default_delta
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee
 from privray.privacy.noise import Noise
+from privray.privacy.receipt import DPPREFSYN
 
-MECHANISM = "dpprefsyn"
+MECHANISM = DPPREFSYN
 DEFAULT_CLUSTERS = 5
 KMEANS_STEPS = 3
 
@@ -55,12 +56,6 @@ class SynthesisPlan:
         sums_at = _paper_sums(epsilon, delta, records, clusters) if recipe == "paper" else _default_sums
         multiplier = calibrate(lambda multiplier: list(sums_at(multiplier).values()), epsilon, delta)
         return SynthesisPlan(epsilon, delta, recipe, clusters, records, by_annotator, sums_at(multiplier))
-
-    @staticmethod
-    def from_parameters(epsilon: float, delta: float, parameters: dict[str, Any]) -> "SynthesisPlan":
-        sums = {name: Gaussian(**event) for name, event in dict(parameters["sums"]).items()}
-        settings = {name: parameters[name] for name in ("recipe", "clusters", "records", "by_annotator")}
-        return SynthesisPlan(epsilon, delta, sums=sums, **settings)
 
     @property
     def guarantee(self) -> Guarantee:

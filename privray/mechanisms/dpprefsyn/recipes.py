@@ -9,8 +9,8 @@ from privray.mechanisms.dpprefsyn import bounded_sums
 from privray.mechanisms.dpprefsyn.bounded_sums import Traits
 from privray.mechanisms.dpprefsyn.contributors import Vectors
 from privray.mechanisms.dpprefsyn.plan import NoisySums, SynthesisPlan
-from privray.mechanisms.signal import signal
-from privray.models.rewards import Features, Rewards, unit
+from privray.reward.from_a_sum import signal
+from privray.reward.linear import Features, Rewards, unit
 
 FEATURES = {
     "default": Features(reads_prompt=False, length_weight=0.2),

@@ -8,26 +8,26 @@ A thumb is one bit too, and is flipped alike. At ε = 1 and m = 1, p = 0.2689.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.data.exposure import UNGUARDED, as_parameters, receipt_limits
+from privray.data.exposure import as_facts, receipt_limits
 from privray.data.pair_files import count_rows, part_files, rewrite_part, write_pairs
 from privray.data.pairs import Vote
 from privray.data.selection import PrivatePairs
 from privray.privacy.coins import Coins
+from privray.privacy.facts import Facts
 from privray.privacy.guarantee import Guarantee, Unit, as_typed
-from privray.privacy.receipt import RANDOMIZED_RESPONSE, Receipt
+from privray.privacy.receipt import RANDOMIZED_RESPONSE, Claim, Receipt
+from privray.runtime.errors import InputError
 from privray.runtime.locations import make_folder
 
 MECHANISM = RANDOMIZED_RESPONSE
 THUMBS = "thumbs"
-# The receipt's parameter, where each row is protected alone and the data says who voted.
-MOST_VOTES = "most_votes_of_one_person"
 # Far above float64's rounding error, so that no coin is ever less noisy than its receipt says.
 _ROUND_UP = 1 + 1e-12
 
@@ -43,17 +43,14 @@ class VotePlan:
     max_per_annotator: int | None = None
     ties: str = "coin"
     by_collector: bool = False
-    # A plan's repr binds an interrupted run to its charge. This follows from the data, which is bound as well.
-    is_thumbs: bool = field(default=False, repr=False)
+    is_thumbs: bool = False
 
     @staticmethod
     def of(receipt: Receipt) -> "VotePlan":
-        return VotePlan.from_parameters(receipt.epsilon or 0, receipt.parameters)
-
-    @staticmethod
-    def from_parameters(epsilon: float, parameters: dict[str, Any]) -> "VotePlan":
-        by_collector, is_thumbs = "randomized_by" in parameters, parameters.get("feedback") == THUMBS
-        return VotePlan(epsilon, parameters["max_per_annotator"], parameters["ties"], by_collector, is_thumbs)
+        if (facts := receipt.facts).ties is None:
+            raise InputError("this receipt is not for flipped votes")
+        by_collector, is_thumbs = facts.randomized_by is not None, facts.feedback == THUMBS
+        return VotePlan(receipt.epsilon or 0, facts.max_per_annotator, facts.ties, by_collector, is_thumbs)
 
     @property
     def guarantee(self) -> Guarantee:
@@ -90,8 +87,7 @@ class VotePlan:
             f"who knows all the text cannot shift the odds on how any one person voted {odds}."
         )
 
-    def not_protected(self, counts: dict[str, Any]) -> list[str]:
-        """`counts` are the receipt's parameters that describe its rows."""
+    def not_protected(self, counts: Facts) -> list[str]:
         limits = ["The text. Prompts and responses are released verbatim, and a model may repeat them."]
         if self.max_per_annotator is None:
             limits.append(person_limit(self.epsilon, counts))
@@ -100,7 +96,7 @@ class VotePlan:
         if self.is_thumbs:
             limits.append("That a response was rated at all. Where most people rate only to complain, that says much.")
         # A cap counts such a vote each time, so a person's ε holds even then.
-        if "edition" in counts and self.max_per_annotator is None:
+        if counts.edition and self.max_per_annotator is None:
             limits.append(
                 "A vote that looked new in a later export, as its responses had changed and no id showed it to be old. "
                 "Each time that it was randomized again added ε."
@@ -114,31 +110,29 @@ class VotePlan:
             limits.append("Which rows were ties: they were left out, which anyone with the input's text can see.")
         return limits + receipt_limits(counts)
 
+    def claim(self, counts: Facts) -> Claim:
+        facts = counts | Facts.read(self.parameters())
+        return Claim(MECHANISM, self.guarantee, facts, self.protected(), self.not_protected(counts))
 
-def person_limit(epsilon: float, counts: dict[str, Any], beside: str = "") -> str:
+
+def person_limit(epsilon: float, counts: Facts, beside: str = "") -> str:
     """Say what a guarantee for each vote leaves of a person's."""
     limit = f"A person who cast several votes: k votes together are protected at k times ε{beside}."
-    if most := counts.get(MOST_VOTES):
+    if most := counts.most_votes_of_one_person:
         limit += (
             f" The most that one person cast is {most:,}, so the largest ε of any one person is {most * epsilon:.6g}."
         )
     return limit
 
 
-def public_counts(pairs: PrivatePairs, *, by_person: bool, most_votes: int | None = None) -> dict[str, Any]:
+def public_counts(pairs: PrivatePairs, *, by_person: bool, most_votes: int | None = None) -> Facts:
     """Describe the rows for a receipt. Under a guarantee for votes, their text and who cast them are public."""
-    counts = {"pairs": len(pairs)} | as_parameters(pairs.exposed_rows())
+    counts = Facts(pairs=len(pairs)) | as_facts(pairs.exposed_rows())
     if not pairs.rules.guards_text:
-        counts[UNGUARDED] = True
+        counts |= Facts(kept_telling_rows=True)
     if most_votes is None:
         most_votes = int(pairs.votes_by_person().max(initial=0))
-    return counts | ({MOST_VOTES: most_votes} if most_votes and not by_person else {})
-
-
-def epsilon_of(parameters: dict[str, Any]) -> float:
-    """The ε that a receipt's parameters really give."""
-    flip = parameters["flip_probability"]
-    return (parameters["max_per_annotator"] or 1) * abs(math.log1p(-flip) - math.log(flip))
+    return counts | Facts(most_votes_of_one_person=most_votes) if most_votes and not by_person else counts
 
 
 def joint_guarantee(releases: list[Guarantee]) -> Guarantee:

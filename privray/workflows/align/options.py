@@ -1,10 +1,12 @@
 """The options of `privray align` and `privray fit-reward`, and the parts of them that other commands take too."""
 
+import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from privray.methods import ALIGN_METHODS, METHODS, PRIVDPO, Method, Votes, taking
+from privray.methods import ALIGN_METHODS, DEFAULT_ENCODER, METHODS, PRIVDPO, Method, Settings, Votes, taking
 from privray.models.lora import DEFAULT_RANK, Lora
 from privray.objectives import CORRECTIONS, OBJECTIVES
 from privray.runtime.errors import InputError
@@ -12,7 +14,6 @@ from privray.training.kinds import POLICY, REWARD_MODEL, ModelKind
 from privray.workflows.align.peft_settings import PeftSettings
 from privray.workflows.options import (
     COMMAS,
-    DEFAULT_ENCODER,
     ONCE,
     AlsoTakes,
     Count,
@@ -43,7 +44,8 @@ class ScheduleOptions(Options):
 
     method: MethodName = Field(
         PRIVDPO.name,
-        description="the privacy method; dp-sgd protects the text as well as the votes, and dpo is not private",
+        description="the privacy method: privdpo and central protect votes, and dp-sgd the text too; rr, duchi, "
+        "piecewise and dpo, which is not private, are baselines",
     )
     delta: Delta | None = Field(
         None, description="the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)"
@@ -60,6 +62,16 @@ class ScheduleOptions(Options):
     @property
     def privacy_method(self) -> Method:
         return METHODS[self.method]
+
+    def scheduled(self, settings: Settings) -> Settings:
+        return replace(
+            settings,
+            delta=self.delta,
+            sft=self.sft,
+            epochs=self.epochs,
+            max_steps=self.max_steps,
+            batch_size=self.batch_size,
+        )
 
     def _require_own_options(self) -> None:
         for name in self.given(*filter(taking, type(self).model_fields)):
@@ -209,12 +221,14 @@ class AlignOptions(TrainingOptions, SpendingOptions):
         return self
 
     @property
-    def protects_text(self) -> bool:
-        return self.privacy_method.protects_text
+    def schedule(self) -> Settings:
+        """The settings that fix the steps. A run on a release needs no ε for those."""
+        return self.scheduled(Settings(epsilon=self.epsilon or math.inf))
 
     @property
-    def is_private(self) -> bool:
-        return self.privacy_method.is_private
+    def settings(self) -> Settings:
+        settings = self.scheduled(super().settings)
+        return replace(settings, encoder=self.encoder, clip_norm=self.clip_norm, clipping=self.clipping, seed=self.seed)
 
     def with_objective(self, *, is_thumbs: bool = False) -> Self:
         """With the objective and the β that are the defaults for such data, where none was given."""

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from privray.artifacts.releases import Release, holds_pairs
+from privray.artifacts.releases import Release, SyntheticSet, holds_pairs
 from privray.artifacts.specs import CONFIG, SETTINGS
 from privray.ledger.opening import open_ledger
 from privray.methods import Votes
@@ -37,7 +37,7 @@ def saved_options(options: AlignOptions, out: Path) -> AlignOptions:
     agreeing = {"model"} if is_same_model(options.model, saved.model) else set()
     is_larger = saved.protects_text and (options.batch_size or 0) > (saved.batch_size or 0)
     # A batch larger than the data was cut down to it.
-    if is_larger and read_receipt(out).parameters["sampling_rate"] == 1:
+    if is_larger and read_receipt(out).facts.sampling_rate == 1:
         agreeing.add("batch_size")
     return merged(options, saved.model_copy(update={"workers": None}), out, agreeing)
 
@@ -72,10 +72,10 @@ def require_paid_for(options: AlignOptions, out: Path) -> None:
 
 
 def require_trains_on(options: AlignOptions, source: Release) -> None:
-    if source.is_central and options.is_central:
-        return
-    # Synthetic votes have no flips, so on them all three are plain DPO.
-    if options.privacy_method.trains_on not in (Votes.RELEASED, source.is_synthetic and Votes.UNPROTECTED):
+    trains_on = options.privacy_method.trains_on
+    # Synthetic votes have no flips, so on them privdpo, rr and dpo are all plain DPO.
+    is_plain = trains_on is Votes.UNPROTECTED and isinstance(source, SyntheticSet)
+    if not (trains_on is Votes.RELEASED or options.method == source.receipt.mechanism or is_plain):
         raise InputError(
             f"{source.folder} has no true votes for --method {options.method}; a release trains with privdpo, "
             "or with plain DPO as --method rr"

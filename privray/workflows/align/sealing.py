@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from privray.artifacts.lineage import inherited_limits, inherited_receipts
+from privray.artifacts.publishing import signer_after
 from privray.artifacts.releases import holds_pairs, summary
-from privray.artifacts.signing import signer_after
 from privray.artifacts.specs import SETTINGS
 from privray.models.source import ModelSource
-from privray.privacy.receipt import ModelName, Receipt, read_receipt
+from privray.privacy.facts import Facts, Training
+from privray.privacy.receipt import RANDOMIZED_RESPONSE, Claim, Kind, ModelName, Receipt, read_receipt
 from privray.privacy.worth import as_outcome, hopeless_because
 from privray.reports.pages import write_model_card, write_run_pages
 from privray.runtime.console import say, warn
@@ -40,7 +41,6 @@ _SETTINGS_IF_GIVEN = ("lora_alpha", "lora_targets", "peft_config", "quantize", "
 def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: TrainingPlan) -> None:
     """Replace the receipt that `out` began with. That comes last, as it marks the run finished."""
     begun = read_receipt(out)
-    is_release = holds_pairs(out)
     inherited = inherited_receipts(base)
     limits = begun.not_protected + inherited_limits(inherited, "base model", base)
     training = options.model_dump(include=_SETTINGS) | {"steps": [stage.steps for stage in plan.stages]}
@@ -54,20 +54,18 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
         say(f"Kept the weights of step {training['kept_step']:,}: later ones were damaged, or worse on held-out votes.")
     if metrics and (signal := held_out_signal(kept_row(metrics))) is not None:
         # What is made from a reward model's scores is judged by it.
-        training["signal"] = round(min(signal, begun.parameters.get("signal", {}).get("z", signal)), 2)
+        training["signal"] = round(min(signal, begun.facts.signal.z) if begun.facts.signal else signal, 2)
     if lost := sum(training["steps"]) - len(metrics):
         if not any(row["stage"] == "dpo" for row in metrics):
             raise PrivRayError("every step that was paid for was lost in a crash; a new run needs a new --out and ε")
         warn(f"{lost:,} steps were lost in a crash. They stay spent, and were not taken again.")
         training["lost_steps"] = lost
-    receipt = Receipt(
-        **begun.model_dump(include={"unit", "epsilon", "delta", "account", "charge_id", "charged", "protected"}),
-        mechanism=begun.mechanism if {"synthesis", "signal"} & set(begun.parameters) else options.method,
-        parameters=begun.parameters | {"training": training},
-        base_model=ModelName(name=base.name, revision=base.revision),
-        not_protected=limits,
-        parents=[begun.as_parent()] * is_release + inherited,
-    ).with_totals()
+    # Flipped votes can be trained on by several methods. Other releases are named for what made them.
+    mechanism = options.method if begun.mechanism == RANDOMIZED_RESPONSE else begun.mechanism
+    facts = begun.facts | Facts(training=Training.model_validate(training))
+    parents = [begun.as_parent(), *inherited] if holds_pairs(out) else inherited
+    claim = Claim(mechanism, begun.guarantee, facts, begun.protected, limits)
+    receipt = Receipt.making(claim, begun.paid, parents, ModelName(name=base.name, revision=base.revision))
     sign = signer_after(out, options.ledger, out)
     for stage in plan.stages:
         # A model's folder often travels alone, so it carries the receipt too.
@@ -100,8 +98,9 @@ def _verdict(receipt: Receipt, metrics: list[dict[str, Any]]) -> dict[str, str]:
     # A method that holds true votes publishes few metrics. Drift is measured on public text, so it may be told.
     owners = read_metrics(charge_folder(receipt.charge_id) / "metrics.jsonl")
     drifts = {row["step"]: {"perplexity_ratio": row["perplexity_ratio"]} for row in owners if "perplexity_ratio" in row}
-    signal = 0 if receipt.parameters.get("random_reward") else receipt.parameters.get("signal", {}).get("z")
-    judged_by_reward = signal is not None or "synthesis" in receipt.parameters
+    facts = receipt.facts
+    signal = 0 if facts.random_reward else facts.signal.z if facts.signal else None
+    judged_by_reward = (receipt.parents[0].kind if receipt.parents else None) in (Kind.PREDICTED, Kind.SYNTHETIC)
     return verdict(
         [row | drifts.get(row["step"], {}) for row in metrics],
         signal,

@@ -53,7 +53,7 @@ def split_rows(options: AlignOptions, pairs: Path, *, first_formats: bool = Fals
     # Poisson batches may take any row.
     if not options.protects_text:
         order = np.random.default_rng(options.seed).permutation(len(available))
-        steps = options.privacy_method.rules.steps_per_stage(options, len(available))
+        steps = options.privacy_method.rules.steps_per_stage(options.schedule, len(available))
         train = available[order[: steps * options.batch_size]]
     return Split(train, len(available), validation, prompts)
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from privray.artifacts.specs import began_in_first_formats
-from privray.mechanisms.dp_sgd import DEFAULT_CLIP_NORM
 from privray.mechanisms.dp_sgd.hooks import require_no_memory
+from privray.mechanisms.dp_sgd.plan import DEFAULT_CLIP_NORM
 from privray.methods import Votes
 from privray.models.loading import has_fused_experts, load_config, load_model, position_limit
 from privray.models.lora import ALL_LINEAR, Lora, require_trainable
@@ -21,11 +21,11 @@ from privray.runtime.console import is_log_shared, say, tell_owner
 from privray.runtime.errors import InputError
 from privray.runtime.home import owner_folder
 from privray.runtime.locations import is_remote
+from privray.runtime.placement import Workers
 from privray.training.data import PrivateVotes, ReleasedVotes, TrainingData
 from privray.training.memory import is_tight
 from privray.training.plan import Stage, TrainingPlan
 from privray.training.preparation import tokenize
-from privray.training.workers import Workers
 from privray.workflows.align.options import AlignOptions
 from privray.workflows.align.splitting import split_rows
 from privray.workflows.align.step_size import Evidence, learning_rate
@@ -99,7 +99,8 @@ def with_defaults(
 ) -> AlignOptions:
     """Fix every setting that shapes the result, so that `config.yaml` repeats the run."""
     method = options.privacy_method
-    options, is_dp_sgd = method.rules.with_schedule(options, pairs), method.protects_text
+    schedule, is_dp_sgd = method.rules.with_schedule(options.schedule, pairs), method.protects_text
+    options = options.model_copy(update={"batch_size": schedule.batch_size, "epochs": schedule.epochs})
     assert options.batch_size
     held_out = 0 if method.trains_on is Votes.PRIVATE else options.validation_pairs
     if held_out is None:
@@ -160,7 +161,7 @@ def make_plan(
     if isinstance(data, PrivateVotes):
         steps = data.mechanism.steps // (2 if options.sft and has_secret_text else 1)
     else:
-        steps = options.privacy_method.rules.steps_per_stage(options, split.available)
+        steps = options.privacy_method.rules.steps_per_stage(options.schedule, split.available)
     # Where the text is secret, so is any exact count of it.
     tell = tell_owner if has_secret_text else say
     tokens = tokenize(

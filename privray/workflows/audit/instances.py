@@ -12,6 +12,7 @@ from privray.auditing.canaries import sample_rows, write_rows
 from privray.auditing.instances import composed, log_moment, weighted_moments
 from privray.data.cells import label
 from privray.evaluation.samples import Sample
+from privray.mechanisms.dp_sgd.plan import DpSgdPlan
 from privray.privacy.coins import Coins
 from privray.privacy.estimates import middle_range, resampled
 from privray.privacy.receipt import Receipt, read_receipt
@@ -72,7 +73,7 @@ def _watch(options: AlignOptions, rows: NDArray[np.int64], included: bool, folde
     norms: list[NDArray[np.float64]] = []
     remove_folder(folder)
     trainer = partial(train_here, kind=partial(WatchedRun, rows, included, norms))
-    trials.train(options.model_copy(update={"out": str(folder / "out")}), folder, here=trainer)
+    trials.train(options.model_copy(update={"out": str(folder / "out")}), folder, trainer=trainer)
     receipt = read_receipt(folder / "out")
     remove_folder(folder)
     return np.transpose(norms), receipt
@@ -80,9 +81,8 @@ def _watch(options: AlignOptions, rows: NDArray[np.int64], included: bool, folde
 
 def _divergences(norms: NDArray[np.float64], receipt: Receipt, alpha: float, names: list[str]) -> dict[str, Any]:
     """`norms` is [directions, runs, records, steps]."""
-    noise, rate, steps, clip = (
-        receipt.parameters[n] for n in ("noise_multiplier", "sampling_rate", "steps", "clip_norm")
-    )
+    plan = receipt.plan(DpSgdPlan)
+    noise, rate, steps, clip = plan.noise_multiplier, plan.sampling_rate, plan.steps, plan.clip_norm
     multipliers = noise * clip / norms.clip(clip * 1e-9, clip)
     worst = float(log_moment(alpha, rate, np.array(noise))) / (alpha - 1)
     exponents, weights = weighted_moments(alpha, rate, multipliers)
@@ -107,7 +107,7 @@ def _divergences(norms: NDArray[np.float64], receipt: Receipt, alpha: float, nam
     ]
     return {
         **receipt.model_dump(mode="json", include={"mechanism", "unit", "epsilon", "delta"}),
-        **{name: receipt.parameters[name] for name in ("noise_multiplier", "sampling_rate", "steps", "clip_norm")},
+        **{name: getattr(plan, name) for name in ("noise_multiplier", "sampling_rate", "steps", "clip_norm")},
         "alpha": alpha,
         "worst_case": steps * worst,
         "worst_case_by_step": worst,

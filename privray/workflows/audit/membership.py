@@ -4,12 +4,13 @@ import math
 from functools import partial
 from typing import Any
 
-from privray.artifacts.releases import Release
+from privray.artifacts.releases import Release, SyntheticSet
+from privray.artifacts.rewards import LinearRewards
 from privray.auditing import attacks
 from privray.evaluation.subjects import Trained
-from privray.models.rewards import Rewards
 from privray.privacy.guarantee import Unit
 from privray.privacy.receipt import read_receipt
+from privray.reward.linear import Rewards
 from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
 from privray.runtime.locations import locate
@@ -23,7 +24,7 @@ from privray.workflows.measuring.findings import save_findings
 def run(options: MembershipAuditOptions) -> dict[str, Any]:
     receipt = read_receipt(folder := locate(options.target))
     release = None if receipt.base_model else Release.open(folder)
-    if release and not release.is_synthetic:
+    if release and not isinstance(release, SyntheticSet):
         raise InputError(f"{folder} holds its pairs' text verbatim, so their membership is no secret")
     data = members.data_behind(folder, options.data, options)
     require_pairs(data, "`privray audit membership`")
@@ -31,7 +32,10 @@ def run(options: MembershipAuditOptions) -> dict[str, Any]:
         samples = members.read_both(folder, data, options.held_out, options.max_pairs, temporary)
         if release:
             signals = partial(
-                attacks.set_signals, release.pairs, Rewards.load(folder), release.encoder(options.encoder)
+                attacks.set_signals,
+                release.pairs,
+                Rewards.load(folder),
+                LinearRewards.of(release, options.encoder).encoder,
             )
             inside, outside = placed([partial(signals, sample) for sample in samples])
         else:

@@ -19,10 +19,6 @@ class TrialOptions(TrainingOptions, ReadingOptions):
     def protects_text(self) -> bool:
         return self.privacy_method.protects_text
 
-    @property
-    def is_private(self) -> bool:
-        return self.privacy_method.is_private
-
 
 class VoteAuditOptions(RewardOptions, TrialOptions, UnitOptions):
     target: Locations = Field(description="a run to audit, or private data to try a mechanism on")

@@ -35,8 +35,8 @@ def training_values(options: Any) -> dict[str, Any]:
     return options.model_dump(include={*TrainingOptions.model_fields, "model", "epsilon"}, exclude_none=True)
 
 
-def train(options: AlignOptions, folder: Path, coins: Coins | None = None, here: align.Trainer = train_here) -> None:
+def train(options: AlignOptions, folder: Path, coins: Coins | None = None, trainer: align.Trainer = train_here) -> None:
     if (options.workers or 1) > 1 and options.privacy_method.trains_on is Votes.PRIVATE and is_remote(folder):
         raise InputError(f"an audit of {options.method} on several workers needs PRIVRAY_HOME on a shared file system")
     with off_the_books(folder):
-        align.run(options, coins, here if (options.workers or 1) == 1 else None)
+        align.run(options, coins, trainer if (options.workers or 1) == 1 else None)

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.artifacts.charging import Payer
-from privray.artifacts.releases import Release
+from privray.artifacts.releases import PredictedRelease, Release
 from privray.artifacts.specs import CONFIG, read_spec
 from privray.auditing import attacks, bounds, central
 from privray.auditing.canaries import as_rows, make_canaries, sample_rows, write_rows
@@ -17,12 +16,14 @@ from privray.data.pair_files import PAIRS, part_files, read_part
 from privray.data.pairs import Comparison
 from privray.evaluation.samples import Sample
 from privray.evaluation.subjects import Trained
-from privray.ledger.opening import open_ledger
-from privray.methods import CENTRAL, DPPREFSYN, PRIVDPO, Votes
+from privray.mechanisms.central import CentralPlan
+from privray.methods import DEFAULT_ENCODER, DPPREFSYN, PRIVDPO, Votes
+from privray.methods.rules import Workspace
 from privray.models.source import find_model
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit, as_typed
 from privray.privacy.receipt import Cost, Receipt, has_receipt, read_receipt
+from privray.reward.linear import Rewards
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
@@ -36,10 +37,10 @@ from privray.workflows.measuring import members
 from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.options import RewardOptions
 from privray.workflows.measuring.samples import read_held_out, read_sample
-from privray.workflows.options import DEFAULT_ENCODER, ReadingOptions, UnitOptions, flag
+from privray.workflows.options import ReadingOptions, UnitOptions, flag
 from privray.workflows.release import workflow as release
 from privray.workflows.release.options import ReleaseOptions
-from privray.workflows.synth import fit_rewards
+from privray.workflows.release.paying import open_payer, pay
 from privray.workflows.synth.options import SynthOptions
 
 Margins = dict[str, NDArray[np.float64]]
@@ -82,13 +83,12 @@ def _of_run(
     }
     if options.canaries:
         if receipt.mechanism == DPPREFSYN.name:
-            values = {name: receipt.parameters[name] for name in ("recipe", "clusters")}
-            values |= {"encoder": receipt.parameters["encoder"]["name"], "delta": receipt.delta}
+            plan = DPPREFSYN.rules.plan_of(receipt)
+            values = {"recipe": plan.recipe, "clusters": plan.clusters}
         else:
             values = {name: value for name, value in read_spec(folder / CONFIG)[1].items() if name in _TRAINING}
-        if receipt.mechanism == CENTRAL.name:
-            values |= {"encoder": receipt.parameters["encoder"]["name"], "delta": receipt.delta}
-            values |= dict.fromkeys(PRIVDPO.own_options)
+        if encoder := receipt.facts.encoder:
+            values |= {"encoder": encoder.name, "delta": receipt.delta} | dict.fromkeys(PRIVDPO.own_options)
         values |= data.options.model_dump(include=set(UnitOptions.model_fields))
         again = options.model_copy(update=values | {"method": receipt.mechanism, "epsilon": receipt.epsilon})
         found = _try(data, again, temporary / "again", coins, with_memorization=False) | found
@@ -102,7 +102,9 @@ def _try(
     is_release = _require_suitable(options)
     if options.method == DPPREFSYN.name:
         require_pairs(data, f"--method {options.method}")
-    is_flipped_release = is_release and not options.is_central
+    method = options.privacy_method
+    is_predicted = method.trains_on is Votes.PREDICTED
+    is_flipped_release = is_release and not is_predicted
     count = (20_000 if is_flipped_release else 500) if options.canaries is None else options.canaries
     guesses = options.guesses or (count + 1) // 2
     if guesses > count or (is_release and not count):
@@ -116,8 +118,8 @@ def _try(
     values = {"data": file, "out": str(out), "epsilon": options.epsilon, **trials.AS_WRITTEN}
     if options.by_person:
         values |= {"annotator_column": "person", "max_per_annotator": options.max_per_annotator}
-    if options.is_central:
-        values |= options.model_dump(include={"method", *CENTRAL.own_options})
+    if is_predicted:
+        values |= options.model_dump(include={"method", *method.own_options})
     what = "thumbs" if data.is_thumbs else "pairs"
     say(f"Trying {options.method} on {len(whole):,} {what} and {count:,} canaries. Nothing is charged, or kept.")
     margins: Margins = {}
@@ -138,9 +140,9 @@ def _try(
     if count and (out / PAIRS).is_dir():
         margins["release"] = _released_margins(out, texts, second_won)
     # Each flipped vote is as sure as the next, so all are guessed.
-    tries = {"release": guesses if options.is_central else count, _SUM: central.GUESSES}
-    if count and options.is_central:
-        margins[_SUM] = central.sum_margins(CENTRAL.rules.plan_of(receipt), coins or Coins())
+    tries = {"release": guesses if is_predicted else count, _SUM: central.GUESSES}
+    if count and isinstance(plan := method.rules.plan_of(receipt), CentralPlan):
+        margins[_SUM] = central.sum_margins(plan, coins or Coins())
     if count and not is_release:
         canaries = PrivateData.open([write_rows(folder / "canaries.jsonl", rows)], ReadingOptions.parse())
         margins["rewards" if options.method == DPPREFSYN.name else "model"] = measure(
@@ -165,8 +167,8 @@ def _try(
 def _released_margins(out: Path, texts: list[Comparison], second_won: NDArray[np.bool_]) -> NDArray[np.float64]:
     """Positive where the release has a canary's true vote, and larger where its soft label is surer."""
     rows = [row for part in part_files(out / PAIRS) for row in read_part(part)]
-    labels = Release.open(out).soft_labels()
-    sureness = np.ones(len(rows)) if labels is None else labels - 0.5
+    opened = Release.open(out)
+    sureness = opened.soft_labels() - 0.5 if isinstance(opened, PredictedRelease) else np.ones(len(rows))
     for_second = {text[:3]: sure if won else -sure for (text, won), sure in zip(rows, sureness, strict=True)}
     return np.array([for_second[text[:3]] for text in texts]) * np.where(second_won, 1, -1)
 
@@ -180,8 +182,8 @@ def _require_suitable(options: VoteAuditOptions) -> bool:
         unusable = _TRAINING - {"delta"}
     else:
         unusable = _FITTING | ({*_TRAINING, "held_out", "guesses"} if is_release else set())
-    if options.is_central:
-        unusable -= {*CENTRAL.own_options, "guesses"}
+    if options.privacy_method.trains_on is Votes.PREDICTED:
+        unusable -= {*options.privacy_method.own_options, "guesses"}
     if given := options.given(*sorted(unusable)):
         raise InputError(f"{flag(given[0])} has no part in an audit of {'a release' if is_release else options.method}")
     if not options.epsilon and options.privacy_method.is_private:
@@ -206,19 +208,19 @@ def _hold_out(whole: Sample, options: VoteAuditOptions, folder: Path) -> tuple[S
 def _fit_rewards(options: SynthOptions, folder: Path, coins: Coins | None) -> tuple[Receipt, Any]:
     encoder = find_model(options.encoder or DEFAULT_ENCODER)
     with trials.off_the_books(folder), scratch() as temporary:
-        pairs, payer = (
-            PrivateData.open(options.data, options).read(temporary),
-            Payer(open_ledger(None), None, folder, folder),
+        data, workspace = (
+            PrivateData.open(options.data, options),
+            Workspace(locate(options.out), folder, temporary, None, coins),
         )
-        plan = DPPREFSYN.rules.plan(options, pairs)
-        with fit_rewards.fitted(pairs, plan, encoder, payer, temporary, coins, on_gpus=False) as (rewards, receipt):
-            return receipt, lambda sample: placed([partial(attacks.reward_margins, rewards, encoder, sample)])[0]
+        receipt = pay(data, data.read(temporary), open_payer(options, workspace), workspace, data.options)
+    rewards = Rewards.load(workspace.out)
+    return receipt, lambda sample: placed([partial(attacks.reward_margins, rewards, encoder, sample)])[0]
 
 
 def _claim_for_a_vote(receipt: Receipt) -> Guarantee | None:
     """A canary is one vote, by a person who gave no other. Under a cap, that has its share of the person's ε."""
-    if receipt.unit == Unit.ANNOTATOR_VOTES and receipt.mechanism != CENTRAL.name:
-        return Guarantee(Unit.VOTE, as_typed((receipt.epsilon or 0) / receipt.parameters["max_per_annotator"]))
+    if receipt.unit == Unit.ANNOTATOR_VOTES and (cap := receipt.facts.max_per_annotator):
+        return Guarantee(Unit.VOTE, as_typed((receipt.epsilon or 0) / cap))
     return receipt.guarantee.as_unit(Unit.VOTE)
 
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from privray.artifacts.rewards import RewardRun
 from privray.evaluation.subjects import Trained
 from privray.privacy.receipt import Receipt, read_receipt
 from privray.runtime.errors import InputError
 from privray.runtime.locations import is_url, locate
 from privray.training.kinds import trained_as
 from privray.workflows.evaluate.options import EvaluateOptions
-from privray.workflows.synth.paid_rewards import RewardRun
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Run:
     @property
     def description(self) -> dict[str, Any]:
         claim = self.receipt.model_dump(mode="json", include={"mechanism", "unit", "epsilon", "delta", "totals"})
-        kind = trained_as(self.receipt.parameters["training"])[0]
+        kind = trained_as(self.receipt.training)[0]
         return {"role": kind.name, "created": self.receipt.created, **claim}
 
 

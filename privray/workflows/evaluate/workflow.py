@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from privray.artifacts.releases import find_release
+from privray.artifacts.releases import PredictedRelease, SyntheticSet, find_release
 from privray.data.pair_files import PAIRS
 from privray.evaluation import comparison, utility
 from privray.evaluation.comparison import Measured
@@ -47,7 +47,9 @@ def run(options: EvaluateOptions) -> dict[str, Any]:
         row.outcomes["win_rate"] = contests[row.label].wins
     result = {
         **{name: value for name, value in rows[0].figures.items() if not name.startswith(("perplexity", "likelihood"))},
-        "votes": ("synthetic" if release.is_synthetic or release.is_central else "released") if release else "true",
+        "votes": ("synthetic" if isinstance(release, SyntheticSet | PredictedRelease) else "released")
+        if release
+        else "true",
     }
     for row, one in zip(rows, runs, strict=True):
         row.figures |= one.description

@@ -3,12 +3,12 @@
 import os
 import secrets
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.lineage import inherited_receipts
-from privray.artifacts.signing import signer
 from privray.federated.rounds import STATE, Rounds
 from privray.federated.routes import application
 from privray.federated.terms import Terms
@@ -21,7 +21,7 @@ from privray.runtime.home import claim
 from privray.runtime.locations import make_folder, remove_folder
 from privray.runtime.storage import output_path, require_free
 from privray.workflows.federate.options import CoordinatorOptions
-from privray.workflows.federate.publishing import publish, require_sound
+from privray.workflows.federate.publishing import publish_model, require_sound
 from privray.workflows.options import flag
 from privray.workflows.serve.workflow import require_free_port
 
@@ -40,7 +40,7 @@ def run(options: CoordinatorOptions) -> dict[str, Any]:
         base = find_model(options.model, options.revision)
         prepare(options, base, folder := state / "federation")
         _serve(folder, options)
-        result = publish(Rounds(folder, options.patience), base, out, signer(ledger, out))
+        result = publish_model(Rounds(folder, options.patience), base, out, partial(ledger.sign, output=str(out)))
         remove_folder(folder)
     return result
 

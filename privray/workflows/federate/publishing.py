@@ -5,17 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from privray.artifacts.lineage import inherited_limits, inherited_receipts
+from privray.artifacts.publishing import publish
 from privray.artifacts.releases import summary
 from privray.federated.rounds import Rounds
 from privray.methods.checks import lineage_problems
 from privray.models.source import ModelSource
+from privray.privacy.facts import Facts, Silo, Training
 from privray.privacy.guarantee import Unit, weakest
-from privray.privacy.receipt import FEDERATED, Cost, ModelName, Receipt, Sign
+from privray.privacy.receipt import FEDERATED, Claim, ModelName, Receipt, Sign
 from privray.reports.pages import write_model_card, write_run_pages
 from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.locations import make_folder, written_here
-from privray.runtime.storage import staged
 
+_PROTECTED = (
+    "Each silo's data, as that silo's own receipt says, even if the coordinator and all the other silos collude. "
+    "This ε is the weakest of theirs."
+)
 _LIMITS = [
     "A person, or a record, in several silos: they pay in each, so the silos' ε add up. The totals give that sum.",
     "Anything in a silo that did not train as its receipt says. Each silo's own ledger vouches for that.",
@@ -34,7 +39,7 @@ def require_sound(document: Any) -> None:
         raise InputError("this silo's receipt was changed after it was signed")
 
 
-def publish(rounds: Rounds, base: ModelSource, out: Path, sign: Sign) -> dict[str, Any]:
+def publish_model(rounds: Rounds, base: ModelSource, out: Path, sign: Sign) -> dict[str, Any]:
     from privray.federated.adapters import new_adapter, set_vector
     from privray.models.tokenizing import load_tokenizer
 
@@ -42,11 +47,12 @@ def publish(rounds: Rounds, base: ModelSource, out: Path, sign: Sign) -> dict[st
         raise PrivRayError("every round was given up, so there is no model; begin again with a new --out")
     receipt, (model, weights) = _receipt(rounds, base), new_adapter(base, rounds.terms.lora_rank)
     set_vector(weights, rounds.adapter())
-    with staged(out) as stage:
+
+    def write(stage: Path) -> Receipt:
         with written_here(stage / "model") as folder:
             model.save_pretrained(folder, save_embedding_layers=False)
             load_tokenizer(base).save_pretrained(folder)
-        for silo in receipt.parameters["silos"]:
+        for silo in receipt.facts.silos or ():
             make_folder(stage / "silos")
             (stage / "silos" / f"{silo}.json").write_text(json.dumps(rounds.state["receipts"][silo], indent=2) + "\n")
         steps = (
@@ -56,8 +62,9 @@ def publish(rounds: Rounds, base: ModelSource, out: Path, sign: Sign) -> dict[st
         write_model_card(stage / "model", receipt, [{}], base.name, base.licence)
         receipt.seal(stage / "model", sign=sign)
         write_run_pages(stage, receipt, [])
-        receipt = receipt.seal(stage, sign=sign)
-    return summary(out, receipt) | {"model": str(out / "model"), "report": str(out / "report.html")}
+        return receipt
+
+    return summary(out, publish(out, write, sign)) | {"model": str(out / "model"), "report": str(out / "report.html")}
 
 
 def _receipt(rounds: Rounds, base: ModelSource) -> Receipt:
@@ -66,34 +73,21 @@ def _receipt(rounds: Rounds, base: ModelSource) -> Receipt:
     silos = [Receipt.model_validate(rounds.state["receipts"][name]).as_parent() for name in names]
     guarantee = weakest([silo.guarantee for silo in silos])
     about = {
-        name: {
-            "weight": terms.weights[name],
-            "rounds": sum(name in own for own in history),
-            "guarantee": str(silo.guarantee),
-        }
+        name: Silo(
+            weight=terms.weights[name], rounds=sum(name in own for own in history), guarantee=str(silo.guarantee)
+        )
         for name, silo in zip(names, silos, strict=True)
     }
-    training = terms.model_dump(include={"lora_rank", "beta", "max_length", "rounds", "local_steps", "threshold"})
-    covered = (
-        "Each silo's data, as that silo's own receipt says, even if the coordinator and all the other silos collude."
+    agreed = terms.model_dump(include={"lora_rank", "beta", "max_length", "rounds", "local_steps", "threshold"})
+    facts = Facts(silos=about, training=Training(**agreed, sft=False, lora=True, precision="fp32"))
+    protected = "Only the data of silos whose own receipts say so." if guarantee.unit == Unit.NONE else _PROTECTED
+    limits = [*_LIMITS, *_by_silo(names, silos), *inherited_limits(inherited, "base model", base)]
+    # There is no charge for the whole, so this names the first silo's.
+    claim, model = (
+        Claim(FEDERATED, guarantee, facts, protected, limits),
+        ModelName(name=base.name, revision=base.revision),
     )
-    return Receipt(
-        **Cost.of(guarantee).model_dump(),
-        # There is no charge for the whole, so this names the first silo's.
-        **silos[0].model_dump(include={"account", "charge_id", "charged"}),
-        mechanism=FEDERATED,
-        parameters={"silos": about, "training": training | {"sft": False, "lora": True, "precision": "fp32"}},
-        base_model=ModelName(name=base.name, revision=base.revision),
-        protected=f"{covered} This ε is the weakest of theirs."
-        if guarantee.unit != Unit.NONE
-        else "Only the data of silos whose own receipts say so.",
-        not_protected=[
-            *_LIMITS,
-            *_by_silo(names, silos),
-            *inherited_limits(inherited, "base model", base),
-        ],
-        parents=silos + inherited,
-    ).with_totals()
+    return Receipt.making(claim, silos[0].paid, silos + inherited, model)
 
 
 def _by_silo(names: list[str], silos: list[Receipt]) -> list[str]:

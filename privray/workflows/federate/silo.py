@@ -59,7 +59,7 @@ def _join(options: SiloOptions, member: Silo) -> dict[str, Any]:
         raise InputError(f"--model is not the coordinator's, which is {terms.model} at revision {terms.revision}")
     say(f"Joining as {member.name}, for {terms.rounds} rounds of {terms.local_steps} steps.")
     if not member.is_done:
-        align.run(training, here=partial(_train, member, out))
+        align.run(training, trainer=partial(_train, member, out))
     return {"silo": member.name, "rounds": terms.rounds, **summary(out, read_receipt(out))}
 
 

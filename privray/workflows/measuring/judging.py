@@ -5,17 +5,17 @@ from functools import partial
 from pathlib import Path
 
 from privray.artifacts.releases import find_release
+from privray.artifacts.rewards import LinearRewards, RewardRun
 from privray.evaluation.judges import Judge, RewardJudge, ServerJudge
 from privray.evaluation.samples import Sample
 from privray.evaluation.subjects import answer_with
-from privray.models.rewards import REWARDS
+from privray.generation.generators import ResponseSettings
 from privray.models.source import ModelSource, find_model
+from privray.reward.linear import REWARDS
 from privray.runtime.console import warn
 from privray.runtime.errors import InputError
 from privray.runtime.locations import is_url
-from privray.synthesis.generators import Sampling
 from privray.workflows.measuring.options import JudgingOptions
-from privray.workflows.synth.paid_rewards import LinearRewards, RewardRun
 
 
 def find_judge(options: JudgingOptions) -> Judge:
@@ -38,11 +38,11 @@ def find_judge(options: JudgingOptions) -> Judge:
     return RewardJudge(partial(Classifier, source), source)
 
 
-def sampling_of(options: JudgingOptions) -> Sampling:
-    return Sampling(1, options.max_new_tokens or 0, 1 if options.temperature is None else options.temperature)
+def sampling_of(options: JudgingOptions) -> ResponseSettings:
+    return ResponseSettings(1, options.max_new_tokens or 0, 1 if options.temperature is None else options.temperature)
 
 
-def write_opponent(against: ModelSource | None, sample: Sample, sampling: Sampling, file: Path) -> str:
+def write_opponent(against: ModelSource | None, sample: Sample, sampling: ResponseSettings, file: Path) -> str:
     """A model's answers, or else the data's own winners. Gives the opponent's name."""
     if against is None:
         file.write_text(json.dumps(sample.side(winners=True)))

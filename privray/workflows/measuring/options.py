@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
-from privray.methods import METHODS
-from privray.workflows.options import DEFAULT_ENCODER, Count, Location, Options, flag
+from privray.methods import DEFAULT_ENCODER, METHODS
+from privray.workflows.options import Count, Location, Options, flag
 
 if TYPE_CHECKING:
     AnyMethodName = str

@@ -3,8 +3,8 @@
 from typing import Any
 
 from privray.models.lora import DEFAULT_RANK
+from privray.runtime.placement import Workers
 from privray.training.memory import ModelSize, is_tight
-from privray.training.workers import Workers
 from privray.workflows.model_config import read_config
 from privray.workflows.plan.options import PlanOptions
 

@@ -14,12 +14,12 @@ from privray.artifacts.releases import find_release
 from privray.data.pairs import Comparison, Vote
 from privray.data.snapshot import Snapshot
 from privray.ledger.opening import ledger_at_hand
-from privray.mechanisms.central.features import Array
-from privray.mechanisms.central.plan import MECHANISM, CentralPlan
+from privray.mechanisms.central import MECHANISM, CentralPlan
 from privray.mechanisms.votes.randomized_response import MECHANISM as FLIPS
 from privray.mechanisms.votes.randomized_response import VotePlan
 from privray.methods import PRIVDPO
 from privray.privacy.accounting import default_delta
+from privray.reward.from_a_sum import Array
 from privray.runtime.errors import InputError
 from privray.runtime.home import owner_folder, scratch
 from privray.runtime.storage import write_atomically

@@ -1,10 +1,10 @@
 """The options of `privray plan`."""
 
-from numbers import Real
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from privray.methods import Settings
 from privray.workflows.align.options import ScheduleOptions
 from privray.workflows.options import (
     COMMAS,
@@ -23,10 +23,9 @@ from privray.workflows.options import (
 
 
 class PlanOptions(ScheduleOptions, UnitOptions, LedgerOptions):
-    data: Annotated[list[Location], BeforeValidator(as_list), AlsoTakes(int)] = Field(
+    data: Annotated[list[Location], BeforeValidator(as_list)] = Field(
         [],
-        description="private preference data, to forecast quality from; in Python, a number stands for rows "
-        "(default: plan from --rows)",
+        description="private preference data, to forecast quality from (default: plan from --rows)",
     )
     rows: Annotated[Count, Field(le=10**9)] | None = Field(
         None, description="how many rows the data has, to plan without reading it (default: counted from the data)"
@@ -54,14 +53,6 @@ class PlanOptions(ScheduleOptions, UnitOptions, LedgerOptions):
         None, description="with --model, one GPU's memory in GiB, such as 24 (default: plan privacy alone)"
     )
     workers: Count | None = Field(None, description="with --gpu-memory, how many such GPUs there are (default: 1)")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _a_number_is_the_rows(cls, values: dict[str, Any]) -> dict[str, Any]:
-        first = values.get("data")
-        if (isinstance(first, Real) or (isinstance(first, str) and first.isdecimal())) and "rows" not in values:
-            return values | {"data": [], "rows": first}
-        return values
 
     @model_validator(mode="after")
     def _options_suit_the_input(self) -> Self:
@@ -93,6 +84,17 @@ class PlanOptions(ScheduleOptions, UnitOptions, LedgerOptions):
     def annotator_cap(self) -> int | None:
         """A forecast reads every vote, and caps only those that it flips."""
         return None
+
+    @property
+    def protects_text(self) -> bool:
+        """A forecast is of votes, whatever the method."""
+        return False
+
+    @property
+    def settings(self) -> Settings:
+        by_person = self.annotators is not None
+        cap = self.max_per_annotator or (1 if by_person and not self.privacy_method.bounds_people else None)
+        return self.scheduled(Settings(epsilon=self.budget, by_person=by_person, annotator_cap=cap))
 
     @property
     def size(self) -> int:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from privray.mechanisms import dp_sgd
-from privray.mechanisms.central.plan import FEWEST_DIMENSIONS, SENSITIVITY, CentralPlan
+from privray.mechanisms.central import FEWEST_DIMENSIONS, SENSITIVITY, CentralPlan
+from privray.mechanisms.dp_sgd import plan as dp_sgd
 from privray.mechanisms.votes.randomized_response import VotePlan
-from privray.methods import Votes
+from privray.methods import Settings, Votes
+from privray.methods.coefficients import Coefficients
+from privray.methods.dp_sgd import DpSgd
 from privray.privacy.accounting import default_delta
 from privray.privacy.receipt import Cost
 from privray.workflows.plan.options import PlanOptions
@@ -17,11 +19,16 @@ _FEW_VOTES = 200
 
 
 def run(options: PlanOptions) -> dict[str, Any]:
-    method = options.privacy_method
-    figures = (_dp_sgd if method.protects_text else _central if method.trains_on is Votes.PREDICTED else _votes)(
-        options
+    method, people = options.privacy_method, options.annotators
+    pairs = _kept(options, options.settings.annotator_cap)
+    count = (people or options.size) if method.protects_text else pairs
+    settings = method.rules.with_schedule(options.settings, count)
+    figures = (_dp_sgd if method.protects_text else _central if method.bounds_people else _votes)(
+        options, settings, count
     )
-    return {"method": options.method, "rows": options.size, "annotators": options.annotators, **figures}
+    steps = method.rules.steps_per_stage(settings, count) * (2 if options.sft else 1)
+    schedule = {"batch_size": settings.batch_size, "epochs": settings.epochs, "steps": steps}
+    return {"method": options.method, "rows": options.size, "annotators": people, **schedule, **figures}
 
 
 def _cost(options: PlanOptions, mechanism: Any) -> dict[str, Any]:
@@ -34,15 +41,12 @@ def _cost(options: PlanOptions, mechanism: Any) -> dict[str, Any]:
     return cost | {"runs_left": runs_left(options.ledger, options.account, mechanism)}
 
 
-def _dp_sgd(options: PlanOptions) -> dict[str, Any]:
-    records = options.annotators or options.size
-    rules = options.privacy_method.rules
-    options = rules.with_schedule(options, records)
-    mechanism = rules.plan_for(options, records, options.annotators is not None)
+def _dp_sgd(options: PlanOptions, settings: Settings, records: int) -> dict[str, Any]:
+    mechanism = DpSgd(options.privacy_method).plan_for(settings, records)
     return {
         **_cost(options, mechanism),
-        **options.model_dump(include={"batch_size", "epochs"}),
-        **{name: getattr(mechanism, name) for name in ("steps", "noise_multiplier", "sampling_rate")},
+        "noise_multiplier": mechanism.noise_multiplier,
+        "sampling_rate": mechanism.sampling_rate,
         "advice": list(_dp_sgd_advice(options, mechanism)),
     }
 
@@ -63,15 +67,11 @@ def _dp_sgd_advice(options: PlanOptions, mechanism: dp_sgd.DpSgdPlan) -> Iterato
         yield "If the data says who voted, ε covers all of a person's rows; --annotators shows what that costs."
 
 
-def _central(options: PlanOptions) -> dict[str, Any]:
-    rules, pairs = options.privacy_method.rules, _kept(options, options.max_per_annotator)
+def _central(options: PlanOptions, settings: Settings, pairs: int) -> dict[str, Any]:
     delta = options.delta or default_delta(options.annotators or options.size)
-    mechanism = CentralPlan.calibrated(options.budget, delta, by_annotator=options.annotators is not None)
-    options = rules.with_schedule(options, pairs)
+    mechanism = CentralPlan.calibrated(options.budget, delta, by_annotator=settings.by_person)
     return {
         **_cost(options, mechanism),
-        **options.model_dump(include={"batch_size", "epochs"}),
-        "steps": rules.steps_per_stage(options, pairs) * (2 if options.sft else 1),
         "noise_multiplier": mechanism.noise_multiplier,
         "effective_sample_size": _worth_under_central(options, pairs, mechanism.noise_std),
         "advice": [
@@ -103,20 +103,14 @@ def _kept(options: PlanOptions, cap: int | None) -> int:
     return min(options.size, cap * options.annotators) if cap and options.annotators else options.size
 
 
-def _votes(options: PlanOptions) -> dict[str, Any]:
-    votes = VotePlan(options.budget, options.max_per_annotator or (1 if options.annotators else None))
-    pairs = _kept(options, votes.max_per_annotator)
-    rules = options.privacy_method.rules
-    options = rules.with_schedule(options, pairs)
-    figures = {"flip_probability": votes.flip_probability}
-    share = votes.information
+def _votes(options: PlanOptions, settings: Settings, pairs: int) -> dict[str, Any]:
+    votes = VotePlan(options.budget, settings.annotator_cap)
+    figures, share = {"flip_probability": votes.flip_probability}, votes.information
     if options.privacy_method.trains_on is Votes.PRIVATE:
-        mechanism = rules.plan_for(options, votes, pairs)
+        mechanism = Coefficients(options.privacy_method).plan_for(settings, votes, pairs)
         figures, share = {"epsilon_per_visit": mechanism.epsilon_per_visit}, mechanism.information()
     return {
         **_cost(options, votes),
-        **options.model_dump(include={"batch_size", "epochs"}),
-        "steps": rules.steps_per_stage(options, pairs) * (2 if options.sft else 1),
         "max_per_annotator": votes.max_per_annotator,
         **figures,
         "effective_sample_size": pairs * share,

@@ -15,14 +15,11 @@ from numpy.typing import NDArray
 from privray.data.pairs import Comparison
 from privray.data.selection import PrivatePairs
 from privray.evaluation.samples import Sample
-from privray.mechanisms.central.features import Array, Directions
-from privray.mechanisms.central.noisy_sum import bounded_sum, noisy_sum, signs
-from privray.mechanisms.central.plan import MOST_DIMENSIONS, CentralPlan
-from privray.mechanisms.central.reward import SumModel
-from privray.mechanisms.central.rows import Rows, distinct_pairs
+from privray.mechanisms.central import MOST_DIMENSIONS, CentralPlan, bounded_sum, noisy_sum, signs
 from privray.mechanisms.votes.randomized_response import VotePlan, randomize
 from privray.privacy.coins import Coins
 from privray.privacy.estimates import middle_range, resampled
+from privray.reward.from_a_sum import Array, Directions, Rows, SumModel, distinct_pairs
 
 NO_PRIVACY, LONGER_WINS = "no_privacy", "longer_wins"
 Arm = CentralPlan | VotePlan | str

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from privray.artifacts.charging import Payer, earlier_charges
+from privray.artifacts.charging import Payer, Purchase, earlier_charges
 from privray.artifacts.erasure import open_erasures
 from privray.artifacts.releases import Release, releases_at_hand
 from privray.artifacts.specs import inputs_digest_of
@@ -14,7 +14,7 @@ from privray.data.snapshot import Snapshot
 from privray.ledger.accounts import Charge
 from privray.ledger.opening import AnyLedger
 from privray.mechanisms.votes.randomized_response import MECHANISM, VotePlan
-from privray.privacy.coins import Coins
+from privray.methods.rules import Workspace
 from privray.privacy.guarantee import Guarantee
 from privray.runtime.errors import ChoiceError, InputError
 from privray.workflows.choices import Choice, ask
@@ -30,7 +30,7 @@ def releases_of(pairs: PrivatePairs, payer: Payer, plan: VotePlan) -> list[Charg
         found = payments_for(pairs.snapshot, payer.ledger, MECHANISM, with_people=True)
         # An id such as 17 may be another person's on another account.
         found = [charge for charge in found if charge.id and payer.account in (None, charge.account)]
-    return [] if payer.is_finishing(found, pairs, plan.guarantee, MECHANISM, plan) else found
+    return [] if payer.may_be_finishing(found) and payer.would_replay(Purchase(MECHANISM, plan, pairs)) else found
 
 
 def payments_for(snapshot: Snapshot, ledger: AnyLedger, mechanism: str, *, with_people: bool = False) -> list[Charge]:
@@ -46,8 +46,7 @@ def first_that_extends(
     data: PrivateData[Any],
     snapshot: Snapshot,
     payer: Payer,
-    temporary: Path,
-    coins: Coins | None,
+    workspace: Workspace,
     held: ExitStack,
 ) -> Extension:
     """Extend the newest release that can be, and hold its index in `held`. If none can, ask what to do."""
@@ -55,7 +54,7 @@ def first_that_extends(
     for charge in releases:
         try:
             with ExitStack() as trying:
-                extension = _extend(charge, data, snapshot, payer, temporary, coins, trying)
+                extension = _extend(charge, data, snapshot, payer, workspace, trying)
                 held.push(trying.pop_all())
                 return extension
         except ChoiceError:
@@ -76,13 +75,7 @@ def first_that_extends(
 
 
 def _extend(
-    charge: Charge,
-    data: PrivateData[Any],
-    snapshot: Snapshot,
-    payer: Payer,
-    temporary: Path,
-    coins: Coins | None,
-    held: ExitStack,
+    charge: Charge, data: PrivateData[Any], snapshot: Snapshot, payer: Payer, workspace: Workspace, held: ExitStack
 ) -> Extension:
     if not charge.id:
         raise InputError("PRIVRAY_TOKEN may not spend on that account")
@@ -95,33 +88,27 @@ def _extend(
         )
     index = held.enter_context(open_index(receipts[0], payer.ledger))
     data = extending.as_first_released(data, index, is_asked_for=False)
-    return extending.prepare(data, snapshot, index, payer.ledger, temporary, coins, payer.sign)
+    return extending.prepare(data, snapshot, index, payer.ledger, workspace, payer.sign)
 
 
 def same_payment(
-    data: PrivateData[Any],
-    pairs: PrivatePairs,
-    payer: Payer,
-    mechanism: str,
-    inputs: str,
-    needed: str,
-    *,
-    apart_from: Path | None = None,
+    data: PrivateData[Any], pairs: PrivatePairs, payer: Payer, inputs: str, *, apart_from: Path | None
 ) -> Release | None:
     """Find the output of a charge for just these `inputs`, where a mechanism's outputs cannot be extended.
 
-    It gives None if these rows are new to the mechanism, or are to be paid for again. Otherwise it asks.
+    It gives None if these rows are new to the mechanism. Otherwise it asks.
     Payments for outputs inside the folder `apart_from` do not count.
     """
-    payments = [] if data.options.fresh_coins else payments_for(pairs.snapshot, payer.ledger, mechanism)
+    rules = data.options.privacy_method.rules
+    payments = payments_for(pairs.snapshot, payer.ledger, rules.mechanism)
     payments = [charge for charge in payments if not (apart_from and charge.output.startswith(f"{apart_from}/"))]
     if not payments or payer.may_be_finishing(payments):
         return None
 
     usable = []
     for charge in (charge for charge in payments if charge.id):
-        for release in releases_at_hand(charge, payer.ledger, needed):
-            if open_erasures(release.receipt, payer.ledger) or release.receipt.parameters.get("random_reward"):
+        for release in releases_at_hand(charge, payer.ledger, rules.released_files):
+            if open_erasures(release.receipt, payer.ledger) or release.receipt.facts.random_reward:
                 continue
             if inputs_digest_of(charge.id) == inputs and payer.account in (None, charge.account):
                 return release

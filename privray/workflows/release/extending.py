@@ -1,34 +1,35 @@
 """A new edition of a release, in which only new rows meet the coins."""
 
-import hashlib
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from privray.artifacts.charging import contents_of, earlier_charges
-from privray.artifacts.releases import Release
-from privray.artifacts.signing import signer_after
+from privray.artifacts.publishing import publish, signer_after
+from privray.artifacts.releases import Release, VoteRelease
 from privray.artifacts.specs import record_reuse
-from privray.artifacts.vote_index import VoteIndex, open_index, rows_folder
+from privray.artifacts.vote_index import VoteIndex, content_of, open_index, rows_folder
 from privray.data.columns import NO_PROMPT, normal_path, parse_columns
 from privray.data.pair_files import PAIRS, write_pairs
-from privray.data.selection import PrivatePairs
-from privray.data.snapshot import Snapshot, is_among, joint_keys
+from privray.data.snapshot import Snapshot, is_among
 from privray.data.votes import parse_vote_values
 from privray.ledger.opening import AnyLedger, open_ledger
 from privray.mechanisms.votes.extension import ALIAS, MAY_BE_OLD, Edition, Released, extend
-from privray.mechanisms.votes.randomized_response import MECHANISM, VotePlan
+from privray.mechanisms.votes.randomized_response import MECHANISM, VotePlan, public_counts
+from privray.methods.privdpo import require_no_ties
+from privray.methods.rules import Workspace
 from privray.privacy.coins import Coins
+from privray.privacy.facts import Facts
 from privray.privacy.receipt import Receipt, Sign
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.locations import locate
-from privray.runtime.storage import staged
 from privray.workflows.inputs import PrivateData, open_input, report_selection
 from privray.workflows.options import NO_COLUMN, SpendingOptions, flag
-from privray.workflows.release import publishing
+from privray.workflows.release import copying
 from privray.workflows.release.options import ReleaseOptions
 
 
@@ -51,14 +52,14 @@ class Extension:
     sign: Sign | None
 
 
-def extend_named_release(options: ReleaseOptions, out: Path, temporary: Path, coins: Coins | None) -> Receipt:
+def extend_named_release(options: ReleaseOptions, workspace: Workspace) -> Receipt:
     """Carry out `--extend`. Whatever is not given is as it was for the first edition."""
     assert options.extend
     earlier, ledger = Release.open(locate(options.extend)), open_ledger(options.ledger, create=False)
-    earlier.refuse_if_central("extended")
+    earlier = earlier.as_votes("extended")
     if not earlier.receipt.is_edition:
         raise InputError(
-            f"{earlier.folder} is derived or synthetic; give the release that was paid for, or its latest edition. You "
+            f"{earlier.folder} is derived; give the release that was paid for, or its latest edition. You "
             "can then derive from the result for free"
         )
 
@@ -71,14 +72,12 @@ def extend_named_release(options: ReleaseOptions, out: Path, temporary: Path, co
         except MismatchError as error:
             raise InputError(f"{earlier.folder} cannot be extended so: {error}") from None
 
-        snapshot = data.snapshot_without_forgotten(ledger, earlier.receipt.account, temporary)
-        sign = signer_after(earlier.folder, options.ledger, out)
-        return publish(
-            prepare(data, snapshot, index, ledger, temporary, coins, sign), out, temporary, coins, data.options
-        )
+        snapshot = data.snapshot_without_forgotten(ledger, earlier.receipt.account, workspace.scratch)
+        sign = signer_after(earlier.folder, options.ledger, workspace.out)
+        return publish_edition(prepare(data, snapshot, index, ledger, workspace, sign), workspace, data.options)
 
 
-def _inherit(options: ReleaseOptions, earlier: Release, index: VoteIndex) -> ReleaseOptions:
+def _inherit(options: ReleaseOptions, earlier: VoteRelease, index: VoteIndex) -> ReleaseOptions:
     plan, settings = earlier.plan, vars(index.settings)
     if options.epsilon not in (None, plan.epsilon):
         raise InputError(f"{earlier.folder} has --epsilon {plan.epsilon}, which an extension cannot change")
@@ -118,11 +117,11 @@ def as_first_released(data: PrivateData[Any], index: VoteIndex, *, is_asked_for:
         "max_per_annotator": (plan.max_per_annotator, options.annotator_cap == plan.max_per_annotator),
         "ties": (
             plan.ties,
-            options.ties == plan.ties or (plan.ties == "drop" and "scrubbed" in index.receipt.parameters),
+            options.ties == plan.ties or (plan.ties == "drop" and index.receipt.facts.scrubbed),
         ),
         "already_randomized": (
             plan.by_collector or None,
-            bool(getattr(options, "already_randomized", 0)) == plan.by_collector,
+            options.settings.already_randomized == plan.by_collector,
         ),
         "good_from": (settings.good_from, options.good_from == settings.good_from),
         "vote_values": (
@@ -135,13 +134,8 @@ def as_first_released(data: PrivateData[Any], index: VoteIndex, *, is_asked_for:
         comparisons["annotator_column"] = (settings.annotator_column, _is_same_column(data, settings.annotator_column))
     if differing := {name: then for name, (then, is_same) in comparisons.items() if not is_same}:
         name, then = next(iter(differing.items()))
-        had = (
-            f"no {flag(name)}"
-            if then is None
-            else f"{flag(name)} {then:g}"
-            if isinstance(then, float)
-            else f"{flag(name)} {then}"
-        )
+        shown = f"{then:g}" if isinstance(then, float) else then
+        had = f"no {flag(name)}" if then is None else f"{flag(name)} {shown}"
         if "protect" in differing and plan.max_per_annotator:
             differing["annotator_column"] = settings.annotator_column
         raise MismatchError(f"that release has {had}, which an extension cannot change", differing)
@@ -163,12 +157,11 @@ def prepare(
     snapshot: Snapshot,
     index: VoteIndex,
     ledger: AnyLedger,
-    temporary: Path,
-    coins: Coins | None,
+    workspace: Workspace,
     sign: Sign | None,
 ) -> Extension:
     plan, past, aliases = VotePlan.of(index.receipt), index.released(), np.empty(0, ALIAS)
-    is_respelt = False
+    temporary, is_respelt = workspace.scratch, False
     if index.settings.first_formats or _may_have_had_less(past, snapshot):
         # Its rows may hold text as it was read then, which only the reader can tell.
         aliases = index.aliases_at_hand(temporary) if index.settings.first_formats else aliases
@@ -181,10 +174,10 @@ def prepare(
         aliases = np.concatenate([aliases, spelt_alike])
         past = past.with_aliases(aliases).respelt(snapshot.numbered_people)
 
-    publishing.require_no_ties(snapshot, plan)
+    require_no_ties(snapshot, plan)
     if not (snapshot.keys["id"].all() and past.rows["any_case_id"].all()):
         _require_scrubbed_alike(index.receipt, snapshot)
-    edition = extend(snapshot, past, plan, data.rules, coins or Coins())
+    edition = extend(snapshot, past, plan, data.rules, workspace.coins or Coins())
     edition = replace(edition, added=replace(edition.added, aliases=aliases))
 
     if is_respelt and edition.is_new.any() and len(unknown := index.without_aliases(past)):
@@ -207,7 +200,7 @@ def _may_have_had_less(past: Released, snapshot: Snapshot) -> bool:
 
 def _require_scrubbed_alike(receipt: Receipt, snapshot: Snapshot) -> None:
     """Scrubbing changes the text by which a row is known."""
-    if (was_scrubbed := "scrubbed" in receipt.parameters) != snapshot.is_scrubbed:
+    if (was_scrubbed := receipt.facts.scrubbed) != snapshot.is_scrubbed:
         then, now = ("scrubbed", "is not") if was_scrubbed else ("unscrubbed", "is scrubbed")
         raise InputError(
             f"that release began with {then} data and this export {now}, so old votes could look new and be "
@@ -251,25 +244,13 @@ def _require_unpaid_elsewhere(edition: Edition, receipt: Receipt, ledger: AnyLed
             )
 
 
-def content_of(pairs: PrivatePairs, ledger: AnyLedger) -> str:
-    """Tell an edition from any other: by its rows, by how they are cut into files, and by who had been forgotten."""
-    index, keys = pairs.snapshot.index, pairs.snapshot.keys
-    rows = np.sort(joint_keys(index["high"], index["low"], keys["id"], keys["person"])[pairs.kept])
-    beside = (
-        int(index["lengths"].sum(dtype=np.int64)),
-        sorted(pairs.snapshot.forgotten.people),
-        len(ledger.erasures()),
-    )
-    return hashlib.sha256(rows.tobytes() + repr(beside).encode()).hexdigest()
-
-
-def publish(extension: Extension, out: Path, temporary: Path, coins: Coins | None, options: SpendingOptions) -> Receipt:
+def publish_edition(extension: Extension, workspace: Workspace, options: SpendingOptions) -> Receipt:
     """Enter the edition in the index and the ledger, and make it appear at `out`, derived if ε is smaller."""
     data, index, edition, ledger = extension.data, extension.index, extension.edition, extension.ledger
     pairs, first, new_pairs = edition.pairs, index.receipt, len(edition.added.rows)
 
     ledger.list_data(contents_of(pairs.snapshot), extends=first.charge_id)
-    content = content_of(pairs, ledger)
+    out, content = workspace.out, content_of(pairs, len(ledger.erasures()))
     if not new_pairs and (same := index.edition_with(content)):
         # A killed extension may have come as far as the ledger. It is finished, and not made again.
         edition_id, new_pairs = same.id, same.new_pairs if same.output == str(out) else 0
@@ -278,18 +259,21 @@ def publish(extension: Extension, out: Path, temporary: Path, coins: Coins | Non
     _report(edition, first, new_pairs, ledger)
 
     plan = VotePlan.of(first)
-    counts = publishing.counts_of(pairs, plan, edition.most_votes) | {"new_pairs": new_pairs}
+    counts = public_counts(pairs, by_person=bool(plan.max_per_annotator), most_votes=edition.most_votes)
+    counts |= Facts(new_pairs=new_pairs, scrubbed=True) if pairs.snapshot.is_scrubbed else Facts(new_pairs=new_pairs)
     receipt = edition_receipt(
         first, edition_id, counts, replace(plan, ties="drop") if pairs.snapshot.lacks_ties else plan
     )
-    is_derived = options.epsilon is not None and options.epsilon < plan.epsilon
-    with staged(out) as stage:
-        with publishing.names_kept(data, rows_folder(first.charge_id, edition_id)) as ids:
-            write_pairs(pairs, edition.second_won, (temporary if is_derived else stage) / PAIRS, ids)
-        if is_derived:
-            receipt = publishing.derive(temporary / PAIRS, receipt, options, coins, stage)
-        reference = record_reuse(edition_id, data.locations, pairs)
-        return publishing.finish(stage, receipt, options, reference, extension.sign)
+    epsilon = options.epsilon or plan.epsilon
+
+    def write(stage: Path) -> Receipt:
+        folder = (workspace.scratch if epsilon < plan.epsilon else stage) / PAIRS
+        with data.as_input(pairs).names_kept(rows_folder(first.charge_id, edition_id)) as ids:
+            write_pairs(pairs, edition.second_won, folder, ids)
+        return copying.derive(folder, receipt, epsilon, workspace.coins, stage) if epsilon < plan.epsilon else receipt
+
+    reference = record_reuse(edition_id, data.locations, pairs)
+    return publish(out, write, extension.sign, partial(copying.describe, options, reference))
 
 
 def _report(edition: Edition, first: Receipt, new_pairs: int, ledger: AnyLedger) -> None:
@@ -303,9 +287,9 @@ def _report(edition: Edition, first: Receipt, new_pairs: int, ledger: AnyLedger)
         say(f"{edition.missing:,} released rows are not in this export. They return, free, if you export all the rows.")
 
 
-def edition_receipt(first: Receipt, edition: str, parameters: dict[str, Any], plan: VotePlan) -> Receipt:
-    """It names the first charge, which paid for every edition."""
-    paid = first.model_dump(include={"account", "charge_id", "charged"})
-    notes: dict[str, Any] = {"scrubbed": True} if "scrubbed" in first.parameters else {}
-    notes |= {} if edition == first.charge_id else {"edition": edition}
-    return Receipt(**publishing.claims(plan, parameters | notes), **paid)
+def edition_receipt(first: Receipt, edition: str, counts: Facts, plan: VotePlan) -> Receipt:
+    """Make an edition's receipt. It names the first charge, which paid for every edition."""
+    counts |= first.facts.only("scrubbed")
+    return Receipt.making(
+        plan.claim(counts if edition == first.charge_id else counts | Facts(edition=edition)), first.paid
+    )

@@ -1,16 +1,16 @@
 """`privray forget`: record an erasure, list what still holds those people, and write a release without them."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from privray.artifacts.erasure import forgotten_in
+from privray.artifacts.publishing import publish, signer_after
 from privray.artifacts.releases import Release, holds_pairs, summary
-from privray.artifacts.signing import signer_after
 from privray.artifacts.vote_index import open_index, people_in, rows_folder
-from privray.data import exposure
 from privray.data.identity import as_number, person_hashes
 from privray.data.pair_files import PAIRS, part_files, read_parquet, write_parquet
 from privray.data.snapshot import Mask
@@ -18,13 +18,14 @@ from privray.ledger import erasures
 from privray.ledger.accounts import Charge, State
 from privray.ledger.opening import AnyLedger, open_ledger
 from privray.mechanisms.votes.extension import Released
-from privray.mechanisms.votes.randomized_response import MOST_VOTES
+from privray.mechanisms.votes.randomized_response import VotePlan
+from privray.privacy.facts import Facts, Holders
 from privray.privacy.receipt import Receipt, has_receipt, read_receipt, require_unedited
 from privray.reports.pages import write_erasure_page, write_release_pages
 from privray.runtime.errors import InputError
 from privray.runtime.home import claim
 from privray.runtime.locations import locate, make_folder
-from privray.runtime.storage import is_occupied, output_path, replaced, require_free, staged
+from privray.runtime.storage import is_occupied, output_path, replaced, require_free
 from privray.workflows.release.extending import edition_receipt
 from privray.workflows.release.options import ForgetOptions
 
@@ -33,7 +34,7 @@ def run(options: ForgetOptions) -> dict[str, Any]:
     out, folder, ledger = output_path(options.out), locate(options.release), open_ledger(options.ledger, create=False)
     paid, release = _open(folder)
     people = sorted({person_hashes(name)[0] for name in options.annotator})
-    content = hashlib.sha256(erasures.edition_of(paid).encode() + np.array(people, "S16").tobytes()).hexdigest()
+    content = hashlib.sha256(paid.edition.encode() + np.array(people, "S16").tobytes()).hexdigest()
 
     with claim(out), open_index(paid, ledger, release) as index:
         if not index.settings.annotator_column:
@@ -43,7 +44,7 @@ def run(options: ForgetOptions) -> dict[str, Any]:
             )
         # A killed erasure may have come as far as the ledger. It is finished, and not made again.
         same = index.edition_with(content, out)
-        is_finished = same and has_receipt(out) and erasures.edition_of(read_receipt(out)) == same.id
+        is_finished = same and has_receipt(out) and read_receipt(out).edition == same.id
         kept = _rows_to_keep(release, people, ledger) if release else None
         if not is_finished:
             require_free(out)
@@ -54,20 +55,18 @@ def run(options: ForgetOptions) -> dict[str, Any]:
                 else index.add(Released(forgotten=np.array(people, "S16")), erasures.MECHANISM, out, content)
             )
             record = {name: [one for one in editions if one != edition] for name, editions in holders.items()}
-            with staged(out) as stage:
-                if release and kept is not None:
-                    receipt = _write_edition(release, kept, edition, record, stage)
-                else:
-                    receipt = _write_record(paid, edition, record, stage)
-                receipt.seal(stage, sign=signer_after(folder, options.ledger, out))
-
+            if release and kept is not None:
+                write, pages = partial(_write_edition, release, kept, edition, record), write_release_pages
+            else:
+                write, pages = partial(_record_alone, paid, edition, record), write_erasure_page
+            publish(out, write, signer_after(folder, options.ledger, out), pages)
     receipt, signed = read_receipt(out), ledger.receipts()
     lists = {
         name: [
             {"out": place, "kind": "model" if found.base_model else "release", "created": found.created}
             for _, place, found in erasures.made_from(signed, editions)
         ]
-        for name, editions in receipt.parameters["erasure"].items()
+        for name, editions in (receipt.erasure or {}).items()
     }
     return summary(out, receipt) | {"removed": 0 if kept is None else int((~kept).sum()), **lists}
 
@@ -76,8 +75,8 @@ def _open(folder: Path) -> tuple[Receipt, Release | None]:
     """Give the receipt of what paid for a folder, and the folder's release if rows can simply be left out of that."""
     require_unedited(folder)
     outer = read_receipt(folder)
-    own = [entry for entry in erasures.own_entries(outer) if entry.charge_id == outer.charge_id]
-    if not own or {"releases", "silos"} & set(outer.parameters):
+    own = [entry for entry in outer.own_entries() if entry.charge_id == outer.charge_id]
+    if not own or outer.facts.releases or outer.facts.silos:
         raise InputError(f"{folder} was made from several charges; give the release or the run of one of them")
     release = Release.open(folder) if holds_pairs(folder) else None
     return own[-1], release if release and release.receipt.is_edition else None
@@ -89,8 +88,8 @@ def _rows_to_keep(release: Release, people: list[bytes], ledger: AnyLedger) -> M
     accounts = {receipt.account, *(charge.account for charge in ledger.charges_beside(receipt.charge_id))}
     gone = {*people, *forgotten_in(one for one, _ in ledger.erasures() if one.account in accounts).people}
 
-    names = _annotators(rows_folder(receipt.charge_id, erasures.edition_of(receipt)))
-    if len(names) != receipt.parameters["pairs"]:
+    names = _annotators(rows_folder(receipt.charge_id, receipt.edition))
+    if len(names) != release.count:
         raise InputError(
             f"the owner's list of who voted in {release.folder} is damaged or missing; copy it from a backup"
         )
@@ -100,7 +99,7 @@ def _rows_to_keep(release: Release, people: list[bytes], ledger: AnyLedger) -> M
     return kept
 
 
-def _who_holds(forgotten: list[bytes], paid: Receipt, ledger: AnyLedger) -> erasures.Holders:
+def _who_holds(forgotten: list[bytes], paid: Receipt, ledger: AnyLedger) -> Holders:
     """Only a charge whose data said who voted has a list of whom it holds."""
     beside = [
         charge for charge in ledger.charges_beside(paid.charge_id) if charge.id and charge.account != paid.account
@@ -108,7 +107,7 @@ def _who_holds(forgotten: list[bytes], paid: Receipt, ledger: AnyLedger) -> eras
     charges = ledger.account(paid.account).charges + beside + [one for c in beside for one in ledger.extensions(c.id)]
     wanted = set(map(as_number, forgotten))
 
-    holders: erasures.Holders = {"held_by": [], "may_be_held_by": []}
+    holders: Holders = {"held_by": [], "may_be_held_by": []}
     unseen = set(wanted)
     for charge in (charge for charge in charges if charge.state == State.COMMITTED):
         if people := _people_of(charge):
@@ -137,31 +136,21 @@ def _annotators(ids: Path) -> list[str | None]:
         return []
 
 
-def _write_edition(release: Release, kept: Mask, edition: str, record: erasures.Holders, stage: Path) -> Receipt:
+def _write_edition(release: Release, kept: Mask, edition: str, record: Holders, stage: Path) -> Receipt:
     before = release.receipt
     _copy_rows(release.pairs, stage / PAIRS, kept)
     with replaced(rows_folder(before.charge_id, edition)) as ids:
-        _copy_rows(rows_folder(before.charge_id, erasures.edition_of(before)), ids, kept)
+        _copy_rows(rows_folder(before.charge_id, before.edition), ids, kept)
 
     # Fewer rows expose no more than all of them did.
-    counts = {"pairs": int(kept.sum()), **exposure.as_parameters(exposure.from_parameters(before.parameters))}
-    counts |= {name: before.parameters[name] for name in (MOST_VOTES, exposure.UNGUARDED) if name in before.parameters}
-    receipt = edition_receipt(before, edition, counts | {"erasure": record}, release.plan)
-    write_release_pages(stage, receipt.with_totals())
-    return receipt
+    counts = before.facts.only("quoted_rows", "exposed_rows", "kept_telling_rows", "most_votes_of_one_person")
+    return edition_receipt(before, edition, counts | Facts(pairs=int(kept.sum()), erasure=record), VotePlan.of(before))
 
 
-def _write_record(paid: Receipt, edition: str, record: erasures.Holders, stage: Path) -> Receipt:
+def _record_alone(paid: Receipt, edition: str, record: Holders, stage: Path) -> Receipt:
     """Where every person affects all of an output, there is no edition without one. The receipt alone is left."""
-    parameters = {name: value for name, value in paid.parameters.items() if name not in ("training", "synthesis")}
-    receipt = Receipt(
-        **paid.model_dump(
-            exclude={"format_version", "created", "parameters", "base_model", "parents", "files", "signature"}
-        ),
-        parameters=parameters | {"pairs": 0, "edition": edition, "erasure": record},
-    )
-    write_erasure_page(stage)
-    return receipt
+    facts = paid.facts.without("training", "synthesis") | Facts(pairs=0, edition=edition, erasure=record)
+    return Receipt.making(paid.claim._replace(facts=facts), paid.paid)
 
 
 def _copy_rows(source: Path, target: Path, kept: Mask) -> None:

@@ -1,18 +1,26 @@
 """The options of `privray release` and `privray forget`."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from privray.methods import CENTRAL, METHODS, Method
-from privray.workflows.options import DEFAULT_ENCODER, AlsoTakes, Delta, LedgerOptions, Location, SpendingOptions, flag
+from privray.methods import DEFAULT_ENCODER, METHODS, PRIVDPO, RELEASE_METHODS, Method, Settings, Votes, taking
+from privray.workflows.options import AlsoTakes, Delta, LedgerOptions, Location, SpendingOptions, flag
+
+# The choices come from the table, which a type checker cannot read.
+if TYPE_CHECKING:
+    MethodName = str
+else:
+    MethodName = Literal[RELEASE_METHODS]
 
 
 class ReleaseOptions(SpendingOptions):
     command: ClassVar = "release"
 
-    method: Literal["privdpo", "central"] = Field(
-        "privdpo", description="privdpo flips votes at random; central replaces them with the votes of a private reward"
+    method: MethodName = Field(
+        PRIVDPO.name,
+        description="privdpo flips votes at random; central replaces them with the votes of a private reward",
     )
     delta: Delta | None = Field(
         None, description="the δ of central's guarantee (default: 1e-5, or a tenth of 1/rows or 1/annotators if less)"
@@ -42,17 +50,25 @@ class ReleaseOptions(SpendingOptions):
 
     @model_validator(mode="after")
     def _options_suit_the_method(self) -> Self:
-        if self.is_central and (given := self.given("extend", "already_randomized")):
-            raise ValueError(f"{flag(given[0])} is for flipped votes; --method central makes a whole new release")
+        method = self.privacy_method
+        if method.trains_on is not Votes.RELEASED and (given := self.given("extend", "already_randomized")):
+            raise ValueError(f"{flag(given[0])} is for --method privdpo; {method.name} makes a whole new release")
         if self.extend and self.fresh_coins:
             raise ValueError("--extend keeps the released votes, and --fresh-coins pays for new ones; give one of them")
-        if not self.is_central and (given := self.given(*CENTRAL.own_options)):
-            raise ValueError(f"{flag(given[0])} is for --method central, not {self.method}")
+        for name in self.given("delta", "encoder"):
+            if name not in method.own_options:
+                owners = " or ".join(owner for owner in taking(name) if owner in RELEASE_METHODS)
+                raise ValueError(f"{flag(name)} is for --method {owners}, not {method.name}")
         return self
 
     @property
     def privacy_method(self) -> Method:
         return METHODS[self.method]
+
+    @property
+    def settings(self) -> Settings:
+        collected = bool(self.already_randomized)
+        return replace(super().settings, delta=self.delta, encoder=self.encoder, already_randomized=collected)
 
 
 class ForgetOptions(LedgerOptions):

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from privray.artifacts.charging import Payer, writing
-from privray.artifacts.releases import Release, summary
+from privray.artifacts.charging import writing
+from privray.artifacts.releases import Release, SyntheticSet, summary
 from privray.data.files.sources import absolute
-from privray.ledger.opening import open_ledger
 from privray.mechanisms.votes.randomized_response import MECHANISM
+from privray.methods.rules import Workspace
 from privray.privacy.coins import Coins
 from privray.privacy.receipt import Receipt, read_receipt
 from privray.privacy.worth import as_outcome, hopeless_because
@@ -16,10 +16,10 @@ from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
 from privray.runtime.storage import is_occupied, output_path, require_free
 from privray.workflows.inputs import open_input
-from privray.workflows.release import central, votes
+from privray.workflows.release.copying import publish_again
 from privray.workflows.release.extending import extend_named_release
 from privray.workflows.release.options import ReleaseOptions
-from privray.workflows.release.publishing import publish_again
+from privray.workflows.release.paying import open_payer, preparing
 from privray.workflows.resuming import merged, read_saved, was_written_by
 
 
@@ -32,21 +32,18 @@ def run(options: ReleaseOptions, coins: Coins | None = None) -> dict[str, Any]:
             say(f"The release in {out} is finished already.")
             return _result(out, read_receipt(out))
         require_free(out)
+        workspace = Workspace(out, state, temporary, options.ledger, coins)
         if options.extend:
-            return _result(out, extend_named_release(options, out, temporary, coins))
+            return _result(out, extend_named_release(options, workspace))
         source = open_input(options)
+        if isinstance(source, SyntheticSet):
+            raise InputError(f"{source.folder} holds synthetic pairs, which may be shared as they are")
         if isinstance(source, Release):
-            if source.is_synthetic:
-                raise InputError(f"{source.folder} holds synthetic pairs, which may be shared as they are")
             if options.already_randomized:
                 raise InputError(f"--already-randomized is for a collector's file, but {source.folder} is a release")
             receipt = publish_again(source, options, out, coins)
         else:
-            payer = Payer(open_ledger(options.ledger), options.account, out, state)
-            payer.precheck(options.privacy_method.rules.cost(source.options), may_be_free=not options.fresh_coins)
-            snapshot = source.snapshot_without_forgotten(payer.ledger, payer.account, temporary)
-            preparing = central.preparing if options.is_central else votes.preparing
-            with preparing(source, snapshot, payer, temporary, coins) as prepared:
+            with preparing(source, open_payer(source.options, workspace), workspace) as prepared:
                 receipt = prepared.publish(source.options)
     return _result(out, receipt)
 

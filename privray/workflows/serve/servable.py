@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from privray.generation.engine import choose_engine
 from privray.ledger.history import now
 from privray.models.source import ADAPTER_CONFIG, ModelSource, find_model
 from privray.privacy.receipt import RECEIPT, Receipt, has_receipt, read_receipt
@@ -13,6 +13,7 @@ from privray.runtime.capacity import Capacity, find_capacity
 from privray.runtime.console import warn
 from privray.runtime.errors import InputError
 from privray.runtime.locations import locate
+from privray.runtime.placement import size_replicas
 from privray.serving.catalogue import EngineSpec, Placed, ServedModel, Weights
 from privray.workflows import verify
 from privray.workflows.options import VerifyOptions
@@ -29,8 +30,7 @@ class Servable:
 
 def check_runs(options: ServeOptions) -> dict[str, Servable]:
     """By the names that clients will use."""
-    if options.engine == "vllm" and find_spec("vllm") is None:
-        raise InputError("--engine vllm cannot be used: vLLM is not installed (it is the `vllm` extra)")
+    choose_engine(options.engine, 1)
     checked: dict[str, Servable] = {}
     for given in options.runs:
         name, location = _named(given)
@@ -83,10 +83,10 @@ def _check(location: str, options: ServeOptions) -> Servable:
 
 
 def _reference(folder: Path, receipt: Receipt) -> ModelSource:
-    training = receipt.parameters.get("training")
+    training = receipt.facts.training
     if not training or not receipt.base_model:
         raise InputError("it was not trained by DPO")
-    if not training["sft"]:
+    if not training.sft:
         return find_model(receipt.base_model.name, receipt.base_model.revision)
     if not any(name.startswith("reference/") for name in receipt.files):
         raise InputError("its reference is in the run's folder, and it was served without that")
@@ -141,12 +141,17 @@ def _spec(
 ) -> EngineSpec:
     from privray.models.loading import inner_matrices, load_config, position_limit
 
-    engine = options.engine or ("vllm" if find_spec("vllm") else "transformers")
-    gpus = options.gpus_per_replica or (1 if capacity.total("GPU") else 0)
+    engine = choose_engine(options.engine, 1)
+    most, gpus, threads = size_replicas(
+        capacity,
+        options.min_replicas,
+        options.max_replicas,
+        options.gpus_per_replica,
+        options.threads,
+        on_cluster=on_cluster,
+    )
     if gpus > 1 and engine != "vllm":
         raise InputError("--gpus-per-replica above 1 needs vLLM")
-    most = options.max_replicas or max(1, options.min_replicas, capacity.room_for("GPU", gpus) if gpus else 0)
-    threads = options.threads or (1 if on_cluster or gpus else max(1, int(capacity.total("CPU")) // most))
     adapters = [json.loads((source.folder / ADAPTER_CONFIG).read_bytes()) for source in on_it if source.base]
     if any(adapter.get("peft_type") != "LORA" or adapter.get("use_dora") for adapter in adapters):
         raise InputError(f"an adapter on {weights.name} is not plain LoRA; merge it into its base first")

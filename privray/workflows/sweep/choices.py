@@ -6,10 +6,9 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from privray.methods import CENTRAL
 from privray.privacy.estimates import mean
 from privray.training.verdict import DAMAGED
-from privray.workflows.sweep.grid import ON_RELEASES, ON_SETS
+from privray.workflows.sweep.grid import ON_PREDICTIONS, ON_RELEASES, ON_SETS
 
 Row = dict[str, Any]
 
@@ -55,7 +54,7 @@ def curve(runs: list[Row], figures: str) -> list[Row]:
         )
 
     # A private reward's own votes say nothing of people's.
-    left_out = (*ON_SETS, CENTRAL.name) if figures == "validation" else ()
+    left_out = (*ON_SETS, *ON_PREDICTIONS) if figures == "validation" else ()
     usable = [run for run in runs if run.get(figures) and run["method"] not in left_out]
     points = []
     for own in _grouped(usable, point):

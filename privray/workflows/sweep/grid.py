@@ -6,26 +6,26 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from privray.methods import CENTRAL, DPPREFSYN, PRIVDPO, Method, Votes, names, taking
+from privray.methods import DPPREFSYN, METHODS, PRIVDPO, Votes, names, taking
 from privray.runtime.errors import InputError
 from privray.workflows.align.options import AlignOptions, TrainingOptions
 from privray.workflows.measuring.options import RewardOptions
-from privray.workflows.options import flag
+from privray.workflows.options import SpendingOptions, flag
 from privray.workflows.release.options import ReleaseOptions
 from privray.workflows.sweep.options import RANDOM_REWARD, SweepOptions
 from privray.workflows.synth.options import SynthOptions
 
-ON_RELEASES, ON_SETS = names(Votes.RELEASED), (DPPREFSYN.name, RANDOM_REWARD)
+ON_RELEASES, ON_PREDICTIONS, ON_SETS = names(Votes.RELEASED), names(Votes.PREDICTED), (DPPREFSYN.name, RANDOM_REWARD)
 _UNPROTECTED = names(Votes.UNPROTECTED)
 _SYNTH = {*RewardOptions.model_fields, "prompts", "allow_shared_prompts", "generator", "candidates", "max_prompts"}
 # Options that only some methods take.
 _ONLY_FOR: dict[str, Sequence[str]] = {
     **{name: taking(name) for name in TrainingOptions.model_fields if taking(name)},
     **dict.fromkeys(_SYNTH, (DPPREFSYN.name,)),
-    "encoder": (DPPREFSYN.name, CENTRAL.name),
+    "encoder": (DPPREFSYN.name, *taking("encoder")),
     "losses": taking("loss"),
-    "validation_pairs": (*ON_RELEASES, CENTRAL.name, *ON_SETS, *_UNPROTECTED),
-    "fresh_coins": (*ON_RELEASES, CENTRAL.name, DPPREFSYN.name),
+    "validation_pairs": (*ON_RELEASES, *ON_PREDICTIONS, *ON_SETS, *_UNPROTECTED),
+    "fresh_coins": (*ON_RELEASES, *ON_PREDICTIONS, DPPREFSYN.name),
 }
 
 
@@ -55,14 +55,10 @@ class Grid:
             for rate, beta, seed in product(*(self._axis(f"{n}s", n) for n in ("learning_rate", "beta", "seed")))
         ]
 
-    def paying_jobs(self) -> list[tuple[Method, Any]]:
-        """Those that read the private data, each with the method that it pays for."""
+    def paying_jobs(self) -> list[SpendingOptions]:
+        """List the jobs that read the private data."""
         jobs = (*self.sources.values(), *(run.options for run in self.runs))
-        return [
-            (DPPREFSYN if isinstance(job, SynthOptions) else job.privacy_method, job)
-            for job in jobs
-            if job.data == self._data and not self._is_released
-        ]
+        return [job for job in jobs if job.data == self._data and not self._is_released]
 
     def _axis(self, several: str, one: str) -> list[Any]:
         if len(self._options.given(several, one)) == 2:
@@ -102,11 +98,11 @@ class Grid:
         self.sources[out] = ReleaseOptions.parse(**values, out=out, resume=True)
         return out
 
-    def _central(self, epsilon: float, draw: int | None) -> str:
-        """None can be derived from another, so each ε is paid in full."""
-        out = self._place("releases", _=CENTRAL.name, eps=epsilon, seed=draw)
-        values = self._given(*CENTRAL.own_options) | self._private(epsilon)
-        self.sources[out] = ReleaseOptions.parse(**values, method=CENTRAL.name, out=out, resume=True)
+    def _predicted(self, method: str, epsilon: float, draw: int | None) -> str:
+        """Add a release of predicted votes. None can be derived from another, so each ε is paid in full."""
+        out = self._place("releases", _=method, eps=epsilon, seed=draw)
+        values = self._given(*METHODS[method].own_options) | self._private(epsilon)
+        self.sources[out] = ReleaseOptions.parse(**values, method=method, out=out, resume=True)
         return out
 
     def _set(self, epsilon: float | None, draw: int | None) -> str:
@@ -125,15 +121,13 @@ class Grid:
     ) -> Run:
         beta = beta or self._options.with_objective().beta
         arm, draw = "-".join(filter(None, [method, loss])), seed if self._options.fresh_coins else None
-        source = (
-            self._release(epsilon, draw)
-            if method in ON_RELEASES
-            else self._set(epsilon, draw)
-            if method in ON_SETS
-            else self._central(epsilon, draw)
-            if method == CENTRAL.name
-            else None
-        )
+        source = None
+        if method in ON_RELEASES:
+            source = self._release(epsilon, draw)
+        elif method in ON_PREDICTIONS:
+            source = self._predicted(method, epsilon, draw)
+        elif method in ON_SETS:
+            source = self._set(epsilon, draw)
         shared = (name for name in TrainingOptions.model_fields if method in _ONLY_FOR.get(name, [method]))
         values = self._given(*shared, "checkpoint_every", "report_to") | (
             {"data": source} if source else self._private(epsilon)

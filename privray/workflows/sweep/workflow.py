@@ -10,7 +10,9 @@ from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.releases import Release
 from privray.data.selection import PrivatePairs
 from privray.evaluation.samples import Sample
+from privray.methods import Votes
 from privray.models.source import find_model, require_model
+from privray.privacy.receipt import read_receipt
 from privray.reports.evidence import write_findings
 from privray.runtime.allocator import CPU_ALLOCATOR
 from privray.runtime.console import hushed, say, warn
@@ -30,11 +32,10 @@ from privray.workflows.measuring.slots import slots_for
 from privray.workflows.options import FREE_ON_RESUME, flag
 from privray.workflows.release import workflow as release
 from privray.workflows.sweep import choices
-from privray.workflows.sweep.budget import require_budget
+from privray.workflows.sweep.budget import free_sources, require_budget
 from privray.workflows.sweep.grid import Grid, Run
 from privray.workflows.sweep.measures import Measures
 from privray.workflows.sweep.options import SweepOptions
-from privray.workflows.sweep.reuse import free_sources
 from privray.workflows.synth import workflow as synth
 from privray.workflows.synth.options import SynthOptions
 
@@ -60,7 +61,7 @@ def run(options: SweepOptions) -> dict[str, Any]:
         else:
             options = source.options
     released = source if isinstance(source, Release) else None
-    if released and (released.is_synthetic or max(options.epsilons, default=0) > released.plan.epsilon):
+    if released and max(options.epsilons, default=0) > released.as_votes("reused in a sweep").plan.epsilon:
         raise InputError(f"{released.folder} can be swept only if it is a release of votes, at its ε or below")
     grid = Grid(
         options,
@@ -95,12 +96,9 @@ def run(options: SweepOptions) -> dict[str, Any]:
         # A generator can only be checked by starting, so sets come before any release is paid for.
         for job in sorted(grid.sources.values(), key=lambda job: not isinstance(job, SynthOptions)):
             # The sweep's cost was settled as a whole, so one of its payments is no reason to stop before the next.
-            is_paid_for = job.out not in free and any(job is own for _, own in grid.paying_jobs())
-            job = (
-                job.model_copy(update={"fresh_coins": True})
-                if is_paid_for and (isinstance(job, SynthOptions) or job.is_central)
-                else job
-            )
+            is_paid_for = job.out not in free and any(job is own for own in grid.paying_jobs())
+            if is_paid_for and job.privacy_method.trains_on is not Votes.RELEASED:
+                job = job.model_copy(update={"fresh_coins": True})
             synth.run(job) if isinstance(job, SynthOptions) else release.run(job)
         runs = _train_all(grid.runs, slots, measures)
         public = plan | _findings(
@@ -177,7 +175,7 @@ def _train_all(runs: list[Run], slots: Any, measures: Measures | None) -> list[d
 def _train(run: Run, measures: Measures | None) -> dict[str, Any]:
     with hushed():
         result = align.run(run.options, None, train_here if (run.options.workers or 1) == 1 else None)
-        rate = result["parameters"]["training"]["learning_rate"]
+        rate = read_receipt(locate(run.options.out)).training.learning_rate
         found = {
             "unit": result["unit"],
             "delta": result["delta"],

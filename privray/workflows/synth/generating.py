@@ -9,24 +9,29 @@ from tqdm import tqdm
 
 from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.lineage import inherited_limits, inherited_receipts
-from privray.artifacts.signing import signer_after
+from privray.artifacts.publishing import seal, signer_after
+from privray.artifacts.rewards import LinearRewards, PaidRewards
+from privray.artifacts.specs import write_spec
+from privray.data.files.sources import absolute
 from privray.data.pair_files import PAIRS
 from privray.data.prompts import Prompts
-from privray.models.rewards import Rewards
+from privray.generation.engine import choose_engine
+from privray.generation.generators import Generator, ResponseSettings
 from privray.models.source import find_model
+from privray.privacy.facts import Facts
 from privray.privacy.receipt import Receipt, read_receipt
 from privray.reports.pages import write_synthesis_pages
+from privray.reward.linear import Rewards
 from privray.runtime.capacity import find_capacity
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.locations import is_url, remove_folder
-from privray.runtime.storage import files_under, staged
-from privray.synthesis.generators import Generator, Sampling, choose_engine
-from privray.synthesis.output import SHARDS, ShardStore, filter_pairs, write_synthetic_pairs
-from privray.synthesis.pools import Pool, size_pools, stream
+from privray.runtime.placement import Pool, size_pools
+from privray.runtime.storage import staged
+from privray.synthesis.output import ShardStore, filter_pairs, write_synthetic_pairs
+from privray.synthesis.pools import stream
 from privray.workflows.options import flag
 from privray.workflows.synth.options import SynthOptions
-from privray.workflows.synth.paid_rewards import LinearRewards, PaidRewards
 
 _SETTINGS = {"candidates", "max_new_tokens", "temperature", "gap_quantile", "seed"}
 
@@ -40,11 +45,10 @@ class Generation:
     generator: Generator
     inherited: list[Receipt]
     pools: tuple[Pool, Pool]
-    has_gpus: bool
 
     @staticmethod
     def check(options: SynthOptions, prompts: Prompts) -> "Generation":
-        sampling = Sampling(options.candidates, options.max_new_tokens or 0, options.temperature)
+        sampling = ResponseSettings(options.candidates, options.max_new_tokens or 0, options.temperature)
         remote = is_url(options.generator)
         local_only, remote_only = ("revision", "engine", "tensor_parallel"), ("generator_model",)
         if unusable := options.given(*(local_only if remote else remote_only)):
@@ -53,7 +57,7 @@ class Generation:
         generator: Generator
         # Each engine's imports take seconds, so only the one that is needed is loaded.
         if remote:
-            from privray.synthesis.remote import RemoteGenerator
+            from privray.generation.remote import RemoteGenerator
 
             generator, inherited = RemoteGenerator.check(options.generator, options.generator_model, sampling), []
             if generator.sampling.temperature != options.temperature:
@@ -68,14 +72,18 @@ class Generation:
             require_nobody_forgotten(f"model {source.name}", inherited, options.ledger)
             engine = choose_engine(options.engine, options.tensor_parallel, is_adapter=source.base is not None)
 
-            from privray.synthesis.local import LocalGenerator
+            from privray.generation.local import LocalGenerator
 
-            generator = LocalGenerator.check(source, engine, sampling, options.tensor_parallel, prompts.conversations)
+            generator = LocalGenerator.of(source, engine, sampling, options.tensor_parallel)
+            generator.require_usable(prompts.shortest)
         fixed = {"generator": generator.name, "generator_model" if remote else "revision": generator.revision}
         options = options.model_copy(update=fixed | generator.sampling._asdict())
-        capacity = find_capacity()
-        pools = size_pools(capacity, generator.engine, *sizes)
-        return Generation(options, prompts, generator, inherited, pools, capacity.total("GPU") > 0)
+        return Generation(options, prompts, generator, inherited, size_pools(find_capacity(), generator.engine, *sizes))
+
+    def describe(self, data: str, stage: Path, receipt: Receipt) -> None:
+        """Write the job's config, and the plan of its shards."""
+        write_spec(stage, "synth", self.options.model_copy(update={"prompts": absolute(self.options.prompts)}), data)
+        ShardStore.create(stage, len(self.prompts), self.inputs)
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -83,12 +91,11 @@ class Generation:
 
     def run(self, out: Path, rewards: PaidRewards) -> None:
         """Do the shards that `out` lacks, and finish it."""
-        store, prompts = ShardStore(out), self.prompts.conversations
+        store, prompts = ShardStore(out), self.prompts
         elsewhere = f"`privray synth {rewards.folder} --out NEW_FOLDER …` starts again with other settings, also free"
         if changed := store.changed(self.inputs):
             raise InputError(f"{flag(changed[0])} has changed since the job in {out} began. {elsewhere}")
-        shards = store.remaining(prompts, self.options.seed)
-        left = sum(len(shard.prompts) for shard in shards)
+        shards, left = store.remaining(prompts, self.options.seed)
         least, most = self.pools[0].least, self.pools[0].most
         actors = f"{least} to {most}" if most > least else least
         say(f"Generating responses to {left:,} prompts, with {actors} generator(s) on {self.generator.engine}.")
@@ -97,7 +104,7 @@ class Generation:
             with tqdm(total=len(prompts), initial=len(prompts) - left, unit="prompt", mininterval=2) as progress:
                 for work in stream(shards, self.generator, scorer, self.pools, self.options.drop_cut_off):
                     store.add(work)
-                    progress.update(len(work.prompts))
+                    progress.update(len(work.outcomes))
         except PrivRayError as error:
             raise PrivRayError(f"{error}. Repeat the command to go on, at no new cost. {elsewhere}") from error
         self._finish(out, store, rewards, elsewhere)
@@ -118,17 +125,16 @@ class Generation:
             "generator": {"name": self.generator.name, "revision": self.generator.revision},
             "engine": self.generator.engine,
             **self.options.model_dump(include=_SETTINGS),
-            "prompts": len(self.prompts.conversations),
+            "prompts": len(self.prompts),
             "dropped": summary.dropped,
             "pairs_with_cut_off": cut_off,
         }
         begun, source = read_receipt(out), getattr(self.generator, "source", None)
         finished = {
-            "parameters": begun.parameters | {"pairs": int(summary.kept.sum()), "synthesis": synthesis},
             "not_protected": begun.not_protected + inherited_limits(self.inherited, "generator", source),
             "parents": begun.parents + self.inherited,
         }
-        receipt = begun.model_copy(update=finished).with_totals()
+        facts = begun.facts | Facts(pairs=int(summary.kept.sum()), synthesis=synthesis)
+        receipt = begun.with_facts(facts).model_copy(update=finished).with_totals()
         write_synthesis_pages(out, receipt, Rewards.load(out) if isinstance(rewards, LinearRewards) else None, summary)
-        covered = [name for name in files_under(out) if not name.startswith(f"{SHARDS}/")]
-        receipt.seal(out, covered, signer_after(out, self.options.ledger, out))
+        seal(out, receipt, signer_after(out, self.options.ledger, out))

@@ -1,10 +1,12 @@
 """The options of `privray synth`."""
 
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from privray.workflows.options import DEFAULT_ENCODER, Count, Delta, Location, Locations, Positive, SpendingOptions
+from privray.methods import DEFAULT_ENCODER, DPPREFSYN, Method, Settings
+from privray.workflows.options import Count, Delta, Location, Locations, Positive, SpendingOptions
 
 
 class SynthOptions(SpendingOptions):
@@ -79,5 +81,11 @@ class SynthOptions(SpendingOptions):
         return self
 
     @property
-    def protects_text(self) -> bool:
-        return True
+    def privacy_method(self) -> Method:
+        return DPPREFSYN
+
+    @property
+    def settings(self) -> Settings:
+        return replace(
+            super().settings, delta=self.delta, encoder=self.encoder, recipe=self.recipe, clusters=self.clusters
+        )

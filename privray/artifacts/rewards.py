@@ -1,0 +1,118 @@
+"""Rewards that were paid for, and so score any text for free: DPPrefSyn's linear ones, or a reward model."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from privray.artifacts.lineage import inherited_receipts
+from privray.artifacts.releases import Release
+from privray.mechanisms.dpprefsyn.plan import SynthesisPlan
+from privray.models.source import ModelSource, find_model
+from privray.privacy.facts import Facts, ModelName, Signal
+from privray.privacy.guarantee import Unit
+from privray.privacy.receipt import BY_REWARD_MODEL, Claim, Receipt, has_receipt, read_receipt
+from privray.reward.encoder import LinearScorer
+from privray.reward.linear import REWARDS, Rewards, Scorer, StartScorer
+from privray.runtime.errors import InputError
+from privray.runtime.locations import is_s3, locate
+from privray.training.kinds import trained_as
+
+
+@dataclass(frozen=True)
+class LinearRewards:
+    """Those in `folder`. `receipt` is theirs alone, without what was made from them."""
+
+    folder: Path
+    receipt: Receipt
+    encoder: ModelSource
+
+    @staticmethod
+    def of(release: Release, encoder: str | None) -> "LinearRewards":
+        """`encoder` is where the weights that they were fitted with are now, if those have moved."""
+        plan, facts = release.receipt.plan(SynthesisPlan), release.receipt.facts
+        alone = Facts.read(plan.parameters()) | facts.only("encoder", "random_reward", "signal")
+        receipt = release.receipt.as_parent().with_facts(alone)
+        receipt = receipt.model_copy(update={"not_protected": plan.not_protected(), "parents": []}).with_totals()
+        assert facts.encoder
+        try:
+            return LinearRewards(
+                release.folder, receipt, find_model(encoder or facts.encoder.name, facts.encoder.revision)
+            )
+        except InputError as error:
+            cause = f"needs --encoder {facts.encoder.name}, as it was fitted with: {error}"
+            raise InputError(f"{release.folder} {cause}") from None
+
+    def scorer(self, seed: int = 0) -> StartScorer:
+        return partial(LinearScorer, Rewards.load(self.folder), self.encoder, seed)
+
+
+@dataclass(frozen=True)
+class RewardRun:
+    """A model that `fit-reward` finished, whose files are what `run`, its receipt, says."""
+
+    folder: Path
+    run: Receipt
+    model: ModelSource
+
+    @staticmethod
+    def find(location: str) -> "RewardRun | None":
+        """None if `location` is neither such a run's folder nor its model's."""
+        if ("://" in location and not is_s3(location)) or not has_receipt(folder := locate(location)):
+            return None
+        training = read_receipt(folder).facts.training
+        if training is None or trained_as(training)[0].writes_text:
+            return None
+        model = find_model(str(folder))
+        if not has_receipt(model.folder):
+            raise InputError(f"{model.name} has lost its receipt, so nothing says what it was trained on")
+        run = inherited_receipts(model)[0]
+        # The receipt covers an adapter's files, and knows the weights under it only by their revision.
+        if model.base and run.base_model and model.base.revision != run.base_model.revision:
+            raise InputError(f"the weights in {model.base.name} are no longer those that {folder} was trained on")
+        return RewardRun(folder, run, model)
+
+    @property
+    def receipt(self) -> Receipt:
+        """For whatever is made from its scores of public text. That is post-processing, so the guarantee stays."""
+        run, protected, limits = self.run, self.run.protected, self.run.not_protected
+        if run.unit != Unit.NONE:
+            protected = f"What the reward model's training protected, and no more. {protected}"
+        if run.unit in (Unit.VOTE, Unit.ANNOTATOR_VOTES):
+            limits = ["The text that the reward model was trained on: what it prefers may reveal that text.", *limits]
+        facts = Facts(reward_model=ModelName(name=self.model.name, revision=self.model.revision))
+        if (signal := _signal_of(run)) is not None:
+            facts |= Facts(signal=Signal(z=signal))
+        limits = [*limits, "The prompts that the reward model is given, which are taken to be public."]
+        return Receipt.making(Claim(BY_REWARD_MODEL, run.guarantee, facts, protected, limits), run.paid, [run])
+
+    def scorer(self, seed: int = 0) -> StartScorer:
+        return partial(_model_scorer, self.model, self.run.training.max_length, self.run.training.precision)
+
+
+def _signal_of(run: Receipt) -> float | None:
+    """A model that fits a private reward's votes well is no surer of people's than that reward is."""
+    facts, fit = run.facts, run.training.signal
+    if facts.random_reward:
+        return 0.0
+    if facts.signal:
+        return min(facts.signal.z, math.inf if fit is None else fit)
+    return None if facts.synthesis else fit
+
+
+PaidRewards = LinearRewards | RewardRun
+
+
+def _model_scorer(model: ModelSource, max_length: int, precision: str, *, may_use_gpu: bool = True) -> Scorer:
+    # Only the process that scores waits for torch.
+    from privray.models.scoring import ModelScorer
+
+    return ModelScorer(model, max_length, precision, may_use_gpu=may_use_gpu)
+
+
+def open_rewards(location: str, encoder: str | None = None) -> PaidRewards:
+    if (run := RewardRun.find(location)) is None:
+        return LinearRewards.of(Release.open(locate(location), REWARDS), encoder)
+    if encoder:
+        raise InputError(f"an encoder is for DPPrefSyn's rewards, but {location} is a reward model")
+    return run

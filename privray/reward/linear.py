@@ -1,0 +1,94 @@
+"""What scores text, and DPPrefSyn's release: a linear reward for each cluster, stored in `rewards.json`."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from privray.data.pairs import Conversation
+from privray.runtime.errors import InputError
+
+FORMAT_VERSION = 1
+REWARDS = "rewards.json"
+
+
+class Scorer(Protocol):
+    def scores(
+        self, prompts: Sequence[Conversation], responses: Sequence[str]
+    ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """Each response's reward, and the cluster that gave it. A reward model is cluster 0."""
+
+
+class StartScorer(Protocol):
+    """It holds no weights, so it can be sent to the process that scores."""
+
+    def __call__(self, *, may_use_gpu: bool = True) -> Scorer: ...
+
+
+def unit(rows: NDArray[np.floating]) -> NDArray[np.float64]:
+    """A copy with each row at unit length. One that has no length, or is not finite, becomes zero."""
+    rows = np.array(rows, np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    usable = np.isfinite(lengths) & (lengths > 1e-6)
+    rows[~usable] = 0
+    rows /= np.where(usable, lengths, 1)[:, None]
+    return rows
+
+
+class Features(NamedTuple):
+    """A response's features are its unit embedding, then `length_weight` × log(1 + its characters).
+
+    With `reads_prompt`, the end of the prompt is embedded along with it.
+    """
+
+    reads_prompt: bool
+    length_weight: float
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """Cluster k rewards a response with `vectors[k]` · its features.
+
+    With `topics`, a prompt goes to the cluster whose row lies nearest to it. Otherwise it draws one by `weights`.
+    """
+
+    vectors: NDArray[np.float64]
+    weights: NDArray[np.float64]
+    features: Features
+    topics: NDArray[np.float64] | None = None
+    # How far its noisy sum stood from chance, as a z-score. The receipt keeps this, and `rewards.json` does not.
+    signal: float | None = None
+
+    def nearest(self, embedded_prompts: NDArray[np.floating]) -> NDArray[np.int64]:
+        assert self.topics is not None
+        return np.where(self.weights > 0, embedded_prompts @ self.topics.T, -np.inf).argmax(axis=1)
+
+    def drawn(self, prompts: Sequence[Conversation], seed: int) -> NDArray[np.int64]:
+        """By a hash, so that all the responses to a prompt meet one reward, whenever they are scored."""
+        digests = b"".join(hashlib.sha256(json.dumps([seed, prompt]).encode()).digest()[:4] for prompt in prompts)
+        edges = np.cumsum(self.weights)
+        return np.searchsorted(edges, np.frombuffer(digests, "<u4") / 2**32 * edges[-1], side="right")
+
+    def save(self, folder: Path) -> None:
+        arrays = {name: np.asarray(getattr(self, name)).tolist() for name in ("weights", "vectors", "topics")}
+        fields = self.features._asdict() | arrays
+        (folder / REWARDS).write_text(json.dumps({"format_version": FORMAT_VERSION, **fields}) + "\n")
+
+    @staticmethod
+    def load(folder: Path) -> "Rewards":
+        stored = json.loads((folder / REWARDS).read_bytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{folder / REWARDS} has format version {stored['format_version']}; upgrade PrivRay")
+        topics = None if stored["topics"] is None else np.array(stored["topics"])
+        features = Features(stored["reads_prompt"], stored["length_weight"])
+        return Rewards(np.array(stored["vectors"]), np.array(stored["weights"]), features, topics)
+
+
+def row_type(difference_width: int, prompt_width: int) -> np.dtype[Any]:
+    return np.dtype([("difference", "<f4", (difference_width,)), ("prompt", "<f4", (prompt_width,))])
