@@ -30,7 +30,7 @@ from privray.data.pairs import Comparison
 from privray.models import policy
 from privray.models.source import find_model
 from privray.models.tokenizing import PairEncoder, load_tokenizer
-from privray.runtime.allocator import restart_with_cpu_allocator
+from privray.runtime.process import restart_with_cpu_allocator
 from privray.training.loop import StageRun
 
 DATASETS = {"hh": "hh_*", "tldr": "tldr_*", "ukp": "ukp*"}

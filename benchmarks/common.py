@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -86,18 +87,21 @@ def as_row(comparison: Comparison, vote: Vote) -> dict[str, Any]:
 
 def measure(home: Path, *words: Any) -> dict[str, float]:
     """A command's seconds, and the peak of all its processes' memory, with shared pages counted once."""
-    started, peak = time.perf_counter(), 0
+    started, peak, driver = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command(*words), env=environment(home), stdout=log, stderr=log)
         while process.poll() is None:
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):
                 peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)]))
+                # The kernel's own mark misses no moment between two looks.
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                driver = max([driver, *(1024 * int(size) for size in re.findall(r"VmHWM:\s+(\d+)", status))])
             with suppress(psutil.TimeoutExpired):
                 process.wait(min(1, 0.05 + (time.perf_counter() - started) / 20))
         if process.returncode:
             log.seek(0)
             sys.exit(log.read()[-3000:])
-    return {"seconds": time.perf_counter() - started, "peak_memory_bytes": peak}
+    return {"seconds": time.perf_counter() - started, "peak_memory_bytes": peak, "driver_bytes": driver}
 
 
 def trainer_figures(run: Path, batch_size: int) -> dict[str, float]:

@@ -12,9 +12,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from privray.mechanisms.dp_sgd.gradient import PrivateGradient
-from privray.models.miniature import VOCABULARY, miniature
 from privray.models.packing import TokenPair
-from privray.models.policy import Policy
+from privray.models.policy import VOCABULARY, Policy, miniature
 from privray.models.sharding import ShardedModel, whole
 from privray.objectives.losses import dpo_loss
 from tests import leave_one_out, tiny

@@ -32,9 +32,9 @@ from privray.models.source import find_model
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.objectives.losses import dpo_loss
 from privray.privacy.noise import Noise
-from privray.runtime.allocator import restart_with_cpu_allocator
 from privray.runtime.placement import this_process
-from privray.training.data import PrivateVotes, StepBudget
+from privray.runtime.process import restart_with_cpu_allocator
+from privray.training.plan import PrivateVotes, StepBudget
 from privray.training.steps import steps_for
 
 Step = Callable[[list[TokenPair]], None]

@@ -15,13 +15,15 @@ from typing import Any
 from benchmarks import common
 
 
-def kilobyte_pairs(count: int) -> Iterator[dict[str, str]]:
+def kilobyte_pairs(count: int, characters: int = 328) -> Iterator[dict[str, str]]:
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(2, 9))) for _ in range(20_000)]
     text = " ".join(rng.choices(words, k=3_000_000))
     for _ in range(count):
         starts = (rng.randrange(len(text) - 400) for _ in range(3))
-        yield {key: text[at : at + 328] for key, at in zip(("prompt", "chosen", "rejected"), starts, strict=True)}
+        yield {
+            key: text[at : at + characters] for key, at in zip(("prompt", "chosen", "rejected"), starts, strict=True)
+        }
 
 
 def kilobyte_thumbs(count: int) -> Iterator[dict[str, Any]]:
@@ -32,6 +34,7 @@ def kilobyte_thumbs(count: int) -> Iterator[dict[str, Any]]:
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--pairs", type=int, nargs="+", default=[1000, 1_000_000])
+    parser.add_argument("--characters", type=int, default=328, help="of a prompt, and of each response")
     parser.add_argument("--thumbs", action="store_true", help="release thumbs of the same size instead")
     parser.add_argument(
         "--against", type=Path, help="another checkout of PrivRay, which releases the same file by turns"
@@ -41,23 +44,27 @@ def main() -> None:
     checkouts = {"": Path.cwd()} | ({", the other": options.against} if options.against else {})
     started = time.perf_counter()
     subprocess.run([sys.executable, "-m", "privray", "--help"], check=True, capture_output=True)
-    raw = {"--help": {"seconds": time.perf_counter() - started, "peak_memory_bytes": 0}}
+    raw = {"--help": {"seconds": time.perf_counter() - started, "peak_memory_bytes": 0, "driver_bytes": 0}}
     for count in options.pairs:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            data = common.write_jsonl(
-                folder / "pairs.jsonl", (kilobyte_thumbs if options.thumbs else kilobyte_pairs)(count)
-            )
+            rows = kilobyte_thumbs(count) if options.thumbs else kilobyte_pairs(count, options.characters)
+            data = common.write_jsonl(folder / "pairs.jsonl", rows)
             # Or the kernel would still be writing the input out while the command is timed.
             os.sync()
-            if count == min(options.pairs):
+            if count <= 1000:
                 raw[f"inspect {count:,}"] = common.measure(folder, "inspect", data)
             for turn, (which, checkout) in itertools.product(range(options.rounds), checkouts.items()):
                 with tempfile.TemporaryDirectory() as home, contextlib.chdir(checkout):
                     words = ("release", data, "--epsilon", 1, "--out", Path(home, "out"))
                     raw[f"release {count:,}, round {turn + 1}{which}"] = common.measure(Path(home, "home"), *words)
     table = [
-        {"command": name, "seconds": f"{run['seconds']:.2f}", "peak GiB": f"{run['peak_memory_bytes'] / 2**30:.2f}"}
+        {
+            "command": name,
+            "seconds": f"{run['seconds']:.2f}",
+            "peak GiB": f"{run['peak_memory_bytes'] / 2**30:.2f}",
+            "driver's GiB": f"{run['driver_bytes'] / 2**30:.2f}",
+        }
         for name, run in raw.items()
     ]
     common.report(table, raw, options.json)

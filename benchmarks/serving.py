@@ -24,10 +24,10 @@ import numpy as np
 import psutil
 
 from benchmarks import common, cpu_time
-from privray.generation.engine import Sampling, Sequence
+from privray.generation.protocols import Sampling, Sequence
 from privray.models.source import find_model
 from privray.runtime.cluster import silence_telemetry
-from privray.runtime.threads import thread_variables
+from privray.runtime.process import thread_variables
 from privray.serving.catalogue import EngineSpec, Weights
 
 PROMPT_TOKENS = 32
@@ -100,7 +100,7 @@ def prompts(clients: int, round_number: int) -> list[list[int]]:
 
 def bare(options: Any) -> None:
     """Answers each line of stdin with one round's seconds, so that it and the server can take turns."""
-    from privray.serving.replica import start_engine
+    from privray.serving.models.replica import start_engine
 
     answers, sys.stdout = os.fdopen(os.dup(1), "w", buffering=1), sys.stderr
     os.dup2(2, 1)

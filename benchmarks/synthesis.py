@@ -19,11 +19,11 @@ from typing import Any
 
 from benchmarks import common, cpu_time
 from privray.data.prompts import read_prompts
-from privray.generation.generators import ResponseSettings
+from privray.generation.protocols import ResponseSettings
 from privray.methods.rules import Workspace
 from privray.models.source import find_model
 from privray.runtime.cluster import silence_telemetry
-from privray.runtime.threads import thread_variables
+from privray.runtime.process import thread_variables
 from privray.workflows.synth import generating
 from privray.workflows.synth import workflow as synth
 from privray.workflows.synth.options import SynthOptions

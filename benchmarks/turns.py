@@ -13,8 +13,8 @@ from typing import Any
 import psutil
 import torch
 
-from privray.runtime.allocator import release_gpu_memory
-from privray.training.metrics import peak_memory
+from privray.runtime.process import release_gpu_memory
+from privray.training.progress import peak_memory
 
 
 def now() -> float:

@@ -3,11 +3,10 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any, Literal, type_check_only
 
-from privray.api.dataset_types import Dataset
-from privray.jobs.results import JobList, JobOutcome, JobState
+from privray.api.functions import Dataset, LoadedModel
 from privray.mechanisms.votes.collection import randomize_vote
 from privray.runtime.errors import BudgetError, InputError, PrivRayError
-from privray.workflows.align.protocols import LoadedModel, PeftConfig
+from privray.workflows.align.peft_settings import PeftConfig
 from privray.workflows.results import (
     Account,
     AccountList,
@@ -20,6 +19,9 @@ from privray.workflows.results import (
     History,
     InspectResult,
     InstanceAuditResult,
+    JobList,
+    JobOutcome,
+    JobState,
     MembershipAuditResult,
     NewToken,
     PlanResult,
@@ -223,9 +225,9 @@ def plan(
             says who voted)
         repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
             once, unless that would leave many out)
-        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too; rr, duchi,
-            piecewise and dpo, which is not private, are baselines (default: privdpo)
-        delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
+        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too. The others are
+            baselines to compare with, and dpo is not private (default: privdpo)
+        delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
         sft: fine-tune on the responses first, within the same budget (default: off)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
         max_steps: the most steps in each stage; with --epochs, the fewer wins (default: no limit)
@@ -311,7 +313,7 @@ def release(
         fresh_coins: pay again for rows that were released before, with new noise (default: off)
         method: privdpo flips votes at random; central replaces them with the votes of a private reward
             (default: privdpo)
-        delta: the δ of central's guarantee (default: 1e-5, or a tenth of 1/rows or 1/annotators if less)
+        delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
         encoder: the public sentence encoder that central uses (default: sentence-transformers/all-MiniLM-L6-v2)
         extend: an earlier release to add to, with its settings, so that only the new rows are randomized
             (default: the one that has any of these rows or people, or else a new release)
@@ -447,9 +449,9 @@ def align(
             own)
         account: the ledger account to charge (default: the one that knows this data, or a new one)
         fresh_coins: pay again for rows that were released before, with new noise (default: off)
-        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too; rr, duchi,
-            piecewise and dpo, which is not private, are baselines (default: privdpo)
-        delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
+        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too. The others are
+            baselines to compare with, and dpo is not private (default: privdpo)
+        delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
         sft: fine-tune on the responses first, within the same budget (default: off)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
         max_steps: the most steps in each stage; with --epochs, the fewer wins (default: no limit)
@@ -532,7 +534,6 @@ def fit_reward(
     fresh_coins: bool | None = False,
     method: Literal["privdpo", "central", "dp-sgd", "rr", "duchi", "piecewise", "dpo"] | None = "privdpo",
     delta: float | None = None,
-    sft: bool | None = False,
     epochs: int | None = None,
     max_steps: int | None = None,
     batch_size: int | None = None,
@@ -552,7 +553,6 @@ def fit_reward(
     related_batches: bool | None = False,
     workers: int | None = None,
     learning_rate: float | None = None,
-    beta: float | None = 1.0,
     max_length: int | None = None,
     seed: int | None = 0,
     validation_pairs: int | None = None,
@@ -597,10 +597,9 @@ def fit_reward(
             own)
         account: the ledger account to charge (default: the one that knows this data, or a new one)
         fresh_coins: pay again for rows that were released before, with new noise (default: off)
-        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too; rr, duchi,
-            piecewise and dpo, which is not private, are baselines (default: privdpo)
-        delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
-        sft: not for a reward model; give an `align --sft` run's reference/ as --model (default: off)
+        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too. The others are
+            baselines to compare with, and dpo is not private (default: privdpo)
+        delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
         max_steps: the most steps in each stage; with --epochs, the fewer wins (default: no limit)
         batch_size: pairs in a step, over all workers (default: chosen by the data's size)
@@ -628,7 +627,6 @@ def fit_reward(
             where the data repeats itself, but each step sees less variety (default: off)
         workers: how many FSDP workers train the model (default: one for each GPU, or else 1)
         learning_rate: the peak learning rate (default: chosen by the model and the votes)
-        beta: always 1, as a reward model has no reference to stay close to (default: 1.0)
         max_length: the most tokens of a prompt and one response (default: 1024, or the model's limit)
         seed: fixes shuffling and initialization, never privacy noise (default: 0)
         validation_pairs: how many pairs are held out for validation (default: a tenth of those trained on, up
@@ -768,7 +766,7 @@ def synth(
             with (default: off)
         revision: the hub generator's branch, tag or commit (default: main)
         generator_model: which model to ask at the generator's URL (default: its only one)
-        delta: the δ of the guarantee (default: 1e-5, or a tenth of 1/rows if less)
+        delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
         encoder: the public sentence encoder that the rewards are fitted on (default:
             sentence-transformers/all-MiniLM-L6-v2)
         recipe: how the rewards are fitted; paper is DPPrefSyn as published (default: default, PrivRay's own
@@ -782,7 +780,7 @@ def synth(
         gap_quantile: drop this share of the pairs: those whose two rewards are closest (default: 0.1)
         random_reward: as a control, rank by a random reward and not the release's (default: off)
         drop_cut_off: never use a response that --max-new-tokens cut off (default: off)
-        engine: the library that runs the generator (default: vllm if it is installed, or else transformers)
+        engine: the library that writes responses (default: vllm if it is installed, or else transformers)
         min_actors: how many copies of the generator always run (default: 1)
         max_actors: the most copies of the generator that run when prompts wait (default: all that can fit)
         tensor_parallel: how many GPUs each vLLM generator is split over (default: 1)
@@ -985,9 +983,9 @@ def sweep(
         account: the ledger account to charge (default: the one that knows this data, or a new one)
         fresh_coins: pay for a new release for each seed, even of rows that were released before, so that the
             intervals cover the privacy noise too (default: off)
-        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too; rr, duchi,
-            piecewise and dpo, which is not private, are baselines (default: privdpo)
-        delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
+        method: the privacy method: privdpo and central protect votes, and dp-sgd the text too. The others are
+            baselines to compare with, and dpo is not private (default: privdpo)
+        delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
         sft: fine-tune on the responses first, within the same budget (default: off)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
         max_steps: the most steps in each stage; with --epochs, the fewer wins (default: no limit)
@@ -1199,7 +1197,7 @@ def serve(
         budget_replicas: how many copies of the budget service run (default: 1)
         allow_non_private: serve models that are not private, or have no receipt (default: off)
         public_key: serve only models signed by the ledger with this public key (default: check with --ledger)
-        engine: the library that runs the models (default: vllm if it is installed, or else transformers)
+        engine: the library that writes responses (default: vllm if it is installed, or else transformers)
         min_replicas: how many copies of each model always run; 0 starts one at the first request (default: 1)
         max_replicas: the most replicas of each model under load (default: one for each GPU, or 1)
         gpus_per_replica: GPUs for each replica: a fraction, or several for vLLM's tensor parallelism (default:
@@ -1267,9 +1265,6 @@ class audit:
         ties: Literal["coin", "drop"] | None = "coin",
         drop_quoting_rows: bool | None = None,
         id_column: str | None = None,
-        annotator_column: str | None = None,
-        max_per_annotator: int | None = None,
-        method: Literal["dp-sgd"] | None = "dp-sgd",
         delta: float | None = None,
         sft: bool | None = False,
         epochs: int | None = None,
@@ -1289,7 +1284,6 @@ class audit:
         peft_config: dict[str, Any] | str | PathLike[str] | PeftConfig | None = None,
         quantize: Literal["nf4"] | None = None,
         related_batches: bool | None = False,
-        workers: int | None = None,
         learning_rate: float | None = None,
         beta: float | None = None,
         max_length: int | None = None,
@@ -1321,11 +1315,7 @@ class audit:
                 released or paid for, and their text is not protected)
             id_column: the column of row ids, which are never published, or none (default: one with a name such as
                 id)
-            annotator_column: the column that says who voted, or none (default: one with a name such as worker or
-                user_id)
-            max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
-            method: the privacy method, which for this audit is always dp-sgd (default: dp-sgd)
-            delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
+            delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
             sft: fine-tune on the responses first, within the same budget (default: off)
             epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
             max_steps: the most steps in each stage; with --epochs, the fewer wins (default: no limit)
@@ -1352,7 +1342,6 @@ class audit:
                 stay in --precision)
             related_batches: batch pairs that start alike together, so that their common tokens run once; quicker
                 where the data repeats itself, but each step sees less variety (default: off)
-            workers: how many FSDP workers train the model (default: one for each GPU, or else 1)
             learning_rate: the peak learning rate (default: chosen by the model and the votes)
             beta: the objective's β; in DPO, a larger one keeps the model closer to its reference (default: 0.1;
                 simpo: 2; orpo: 1)
@@ -1511,7 +1500,7 @@ class audit:
             repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
                 once, unless that would leave many out)
             method: the privacy method to try on private data (default: privdpo)
-            delta: the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)
+            delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
             sft: fine-tune on the responses first, within the same budget (default: off)
             epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
             max_steps: the most steps in each stage; with --epochs, the fewer wins (default: no limit)
@@ -1691,9 +1680,9 @@ class federate:
             account: the ledger account to charge (default: the one that knows this data, or a new one)
             fresh_coins: pay again for rows that were released before, with new noise (default: off)
             method: the privacy method; privdpo protects no text, and dpo nothing (default: dp-sgd)
-            delta: the δ of DP-SGD's guarantee (default: 1e-5, or a tenth of 1/rows if less)
+            delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
             clip_norm: the norm to which DP-SGD clips each pair's gradient (default: 0.1)
-            batch_size: how many pairs go into one step (default: chosen by the data's size)
+            batch_size: pairs in a step, over all workers (default: chosen by the data's size)
             quantize: hold this silo's frozen weights in 4 bits, as QLoRA does (default: they are not quantized)
             row_tokens: tokens in one forward pass; fewer take less memory, and gradients add up over passes
                 (default: chosen by the device)

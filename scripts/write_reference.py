@@ -18,7 +18,8 @@ import privray
 from privray.api.commands import COMMANDS
 from privray.artifacts.specs import FORMAT_VERSION
 from privray.cli.flags import flag_help, spelling, usage
-from privray.serving import budget_routes, model_routes, site
+from privray.serving import budget, site
+from privray.serving.models import routes
 from privray.serving.web import MAX_BODY_BYTES
 from privray.workflows.commands import Command
 from privray.workflows.options import ReadingOptions, sentence
@@ -190,7 +191,7 @@ def _roles(dependant: Any) -> Iterator[str]:
 
 
 def http() -> Iterator[str]:
-    routers = {"Models": model_routes.router, "The budget service": budget_routes.router, "Operations": site.router}
+    routers = {"Models": routes.router, "The budget service": budget.router, "Operations": site.router}
     app = FastAPI()
     for router in routers.values():
         app.include_router(router)

@@ -15,8 +15,7 @@ from typing import Any, Union, get_args, get_origin, is_typeddict
 
 import privray
 from privray.api.commands import COMMANDS, GROUPS
-from privray.api.dataset_types import Dataset
-from privray.api.functions import public
+from privray.api.functions import Dataset, public
 
 PACKAGE = Path(privray.__file__).parent
 STUB = PACKAGE / "__init__.pyi"
@@ -26,9 +25,10 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any, Literal, type_check_only
 
-from privray.api.dataset_types import Dataset
+from privray.api.functions import Dataset
 from privray.mechanisms.votes.collection import randomize_vote
-from privray.workflows.align.protocols import LoadedModel, PeftConfig
+from privray.workflows.align.peft_settings import PeftConfig
+from privray.api.functions import LoadedModel
 from privray.runtime.errors import BudgetError, InputError, PrivRayError
 {{results}}
 

@@ -2,22 +2,66 @@
 
 import os
 import textwrap
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache, reduce
 from inspect import Parameter, Signature
 from operator import or_
 from types import ModuleType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, is_typeddict
+from typing import Annotated, Any, Protocol, Union, get_args, get_origin, is_typeddict
 
 from pydantic.fields import FieldInfo
 
-from privray.api import trl_habits
 from privray.api.commands import COMMANDS, GROUPS
-from privray.api.dataset_types import Dataset
-from privray.workflows.align.protocols import LoadedModel
+from privray.runtime.errors import InputError
 from privray.workflows.commands import DATA_OPTIONS, Command
 from privray.workflows.options import AlsoTakes, SpendingOptions, help_text, sentence
+
+# By its name: a keyword's type, and its description.
+KEYWORDS: dict[str, tuple[Any, str]] = {
+    "processing_class": (
+        Any,
+        "the tokenizer of a `model` that is in memory (default: the one that is stored where the model came from)",
+    ),
+    "callbacks": (
+        Sequence[Any] | None,
+        "transformers' TrainerCallbacks, or functions of one step's metrics. They hear only what the method may "
+        "publish, under dp-sgd only once training has ended, and cannot steer the run (default: none)",
+    ),
+}
+
+
+@contextmanager
+def translated(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The same call in the command's own options. The callbacks listen until the block ends."""
+    from privray.training.sinks import listening
+
+    values = dict(values)
+    tokenizer, callbacks = values.pop("processing_class", None), values.pop("callbacks", None)
+    with listening(callbacks or ()):
+        if hasattr(values.get("model"), "state_dict"):
+            from privray.api.loaded_models import as_options
+
+            values |= as_options(values["model"], tokenizer, values)
+        elif tokenizer is not None:
+            raise InputError("processing_class goes with a model in memory; to change a template, give chat_template")
+        yield values
+
+
+class LoadedModel(Protocol):
+    def state_dict(self) -> Any: ...
+
+
+class RayDataset(Protocol):
+    def iter_rows(self) -> Any: ...
+
+
+class HuggingFaceDataset(Protocol):
+    def with_format(self, type: None, /) -> Any: ...
+
+
+Dataset = RayDataset | HuggingFaceDataset
+
 
 _Place = str | os.PathLike[str]
 
@@ -38,7 +82,7 @@ def _function(command: Command) -> Callable[..., Any]:
     if command.trains:
         parameters = [_or_loaded(p) if p.name == "model" else p for p in parameters] + [
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-            for name, (kind, _) in trl_habits.KEYWORDS.items()
+            for name, (kind, _) in KEYWORDS.items()
         ]
     # Python checks only the positional argument. The options class checks the rest, so a mistake is an InputError.
     leading = [p for p in parameters if p.name == command.first]
@@ -46,7 +90,7 @@ def _function(command: Command) -> Callable[..., Any]:
 
     def function(*arguments: Any, **options: Any) -> Any:
         given = loose.bind(*arguments, **options).arguments
-        with (trl_habits.translated if command.trains else nullcontext)(given.pop("options", {}) | given) as values:
+        with (translated if command.trains else nullcontext)(given.pop("options", {}) | given) as values:
             return command(values)
 
     words = command.name.replace("-", "_").split()
@@ -95,7 +139,7 @@ def _docstring(command: Command) -> str:
         return textwrap.fill(text, 108, initial_indent=" " * 4, subsequent_indent=" " * 8, break_on_hyphens=False)
 
     options = [entry(f"{name}: {help_text(field)}") for name, field in command.fields().items()]
-    options += [entry(f"{name}: {text}") for name, (_, text) in trl_habits.KEYWORDS.items() if command.trains]
+    options += [entry(f"{name}: {text}") for name, (_, text) in KEYWORDS.items() if command.trains]
     result = f"What `privray {command.name} --json` prints, as a dictionary"
     if is_typeddict(command.result):
         optional = command.result.__optional_keys__

@@ -90,7 +90,7 @@ def _is_unchanged(model: Any, weights: dict[str, torch.Tensor], origin: ModelSou
 
 
 def _is_fresh(model: Any) -> bool:
-    """As `get_peft_model` leaves it: it changes nothing yet, so it is only a description."""
+    """Say whether an adapter is as `get_peft_model` leaves it, and so changes nothing yet."""
     state = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
     return all("lora_A" in name or ("lora_B" in name and not own.any()) for name, own in state.items())
 

@@ -181,7 +181,7 @@ class Payer:
             self.require_room(cost)
 
     def may_be_finishing(self, charges: list[Charge]) -> bool:
-        """Whether a run for this very output paid one of these charges, and was killed before it published."""
+        """Say whether a run for this very output paid one of these charges, and was killed before it published."""
         return self._pending.exists() and any(charge.output == str(self.out) for charge in charges)
 
     def would_replay(self, purchase: Purchase) -> bool:

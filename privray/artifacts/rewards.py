@@ -57,7 +57,7 @@ class RewardRun:
 
     @staticmethod
     def find(location: str) -> "RewardRun | None":
-        """None if `location` is neither such a run's folder nor its model's."""
+        """Open the reward run at `location`, or give None if that is neither such a run's folder nor its model's."""
         if ("://" in location and not is_s3(location)) or not has_receipt(folder := locate(location)):
             return None
         training = read_receipt(folder).facts.training
@@ -74,7 +74,7 @@ class RewardRun:
 
     @property
     def receipt(self) -> Receipt:
-        """For whatever is made from its scores of public text. That is post-processing, so the guarantee stays."""
+        """Give the receipt for what is made from its scores of public text, which is post-processing."""
         run, protected, limits = self.run, self.run.protected, self.run.not_protected
         if run.unit != Unit.NONE:
             protected = f"What the reward model's training protected, and no more. {protected}"

@@ -47,7 +47,7 @@ def record_source(charge_id: str, locations: list[str], pairs: PrivatePairs, inp
 
 
 def record_reuse(charge_id: str, locations: list[str], pairs: PrivatePairs) -> str:
-    """As `record_source`, for a run that pays nothing. It leaves the charge's own record as it is."""
+    """Note what a run that pays nothing has read. The charge's own record stays as it is."""
     return record_source(f"{charge_id}.{secrets.token_hex(4)}", locations, pairs)
 
 
@@ -93,18 +93,18 @@ def write_spec(folder: Path, command: str, options: BaseModel, data: str | list[
 
 
 def read_spec(path: Path) -> tuple[str, dict[str, Any]]:
-    """An output's own."""
+    """Read the command and the options from an output's config."""
     spec = load_spec(path)
     return str(spec.get("command")), with_underscores(spec.get("options", {}))
 
 
 def began_in_first_formats(folder: Path) -> bool:
-    """Whether a stored output's data was read, and its rows held out, as they were before version 3."""
+    """Say whether a stored output's data was read, and its rows held out, as they were before version 3."""
     return load_spec(folder / CONFIG).get("format_version", 1) < FORMAT_VERSION
 
 
 def is_made_from_a_folder(folder: Path) -> bool:
-    """And not from private data."""
+    """Say whether an output was made from another output, and not from private data."""
     with suppress(InputError):
         return not str(read_spec(folder / CONFIG)[1].get("data")).startswith(OWNER)
     return False

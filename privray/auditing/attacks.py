@@ -1,4 +1,4 @@
-"""Tell the pairs that were trained on from those that were not. A higher score says "member"."""
+"""What a model gives away: attacks on membership and on votes, and the divergence of single records."""
 
 import math
 import re
@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import logsumexp
+from scipy.stats import binom
 
 from privray.evaluation.samples import Sample, all_of, towards_winner
 from privray.evaluation.subjects import Trained
@@ -23,7 +25,7 @@ Signals = dict[str, NDArray[np.float64]]
 
 
 def memorization(seen: NDArray[np.float64], unseen: NDArray[np.float64]) -> dict[str, Any]:
-    """From the margins on true votes. The difference has Newcombe's interval."""
+    """Compare accuracy on training votes and on unseen ones. The difference has Newcombe's interval."""
     both = share("training_accuracy", sides_with(seen)) | share("unseen_accuracy", sides_with(unseen))
     a, (a_low, a_high), b, (b_low, b_high) = both.values()
     bounds = [a - b - math.hypot(a - a_low, b_high - b), a - b + math.hypot(a_high - a, b - b_low)]
@@ -94,3 +96,39 @@ def _share_below(population: NDArray[np.float64], values: NDArray[np.float64]) -
     """An equal one counts half."""
     rising = np.sort(population)
     return (np.searchsorted(rising, values, "left") + np.searchsorted(rising, values, "right")) / (2 * len(rising))
+
+
+Array = NDArray[np.float64]
+
+
+def log_moment(order: float, rate: float, multipliers: Array) -> Array:
+    """(α − 1) times a sampled Gaussian's divergence. It is convex in α, so a chord between whole orders bounds it."""
+
+    def whole(alpha: int) -> Array:
+        taken = np.arange(alpha + 1)
+        growth = taken * (taken - 1) / (2 * multipliers[..., None] ** 2)
+        return np.maximum(logsumexp(binom.logpmf(taken, alpha, rate) + growth, axis=-1), 0)
+
+    below, part = int(order), order % 1
+    return (1 - part) * whole(below) + part * whole(below + 1) if part else whole(below)
+
+
+def weighted_moments(order: float, rate: float, multipliers: Array) -> tuple[Array, Array]:
+    """The theorem's exponent for each entry of `multipliers`, whose last axis is the steps, and each step's weight."""
+    steps = multipliers.shape[-1]
+    p, exponents, weights = 3 * steps, np.empty_like(multipliers), np.empty(steps)
+    for back in range(steps):
+        exponents[..., -1 - back] = p * log_moment(order, rate, multipliers[..., -1 - back])
+        weights[-1 - back] = ((p - 1) / p) ** back / p
+        order = p * order / (p - 1) - 1 / p
+    return exponents, weights
+
+
+def composed(order: float, exponents: Array, weights: Array) -> Array:
+    """Estimate each record's divergence, in the worse direction (Thudi et al. 2024, "Gradients Look Alike").
+
+    The input is [directions, runs, records, steps]. A clipped gradient of norm Δ leaks as a sampled Gaussian with
+    multiplier σC/Δ. Their theorem's expectation is taken over a few runs, so this is no bound.
+    """
+    expected = logsumexp(exponents, axis=1) - np.log(exponents.shape[1])
+    return (expected @ weights).max(axis=0) / (order - 1)

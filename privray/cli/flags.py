@@ -21,7 +21,7 @@ def is_list(field: FieldInfo) -> bool:
 
 
 def placeholder(key: str, field: FieldInfo) -> str:
-    """Its choices, or else a word for its value."""
+    """Give an option's choices, or else a word for its value."""
     kinds = [get_args(kind)[0] if hasattr(kind, "__metadata__") else kind for kind in _kinds(field)]
     if choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
         return "|".join(choices)
@@ -30,7 +30,7 @@ def placeholder(key: str, field: FieldInfo) -> str:
 
 def spelling(key: str, field: FieldInfo, positional: bool) -> str:
     if positional:
-        word = key.upper() + "..." * is_list(field)
+        word = key.upper() + ("..." if is_list(field) else "")
         return word if field.is_required() else f"[{word}]"
     if is_switch(field):
         return f"{flag(key)}, {flag(f'no_{key}')}" if field.default is None else flag(key)
@@ -38,11 +38,11 @@ def spelling(key: str, field: FieldInfo, positional: bool) -> str:
 
 
 def flag_help(field: FieldInfo, positional: bool) -> str:
-    return help_text(field) + "; may be repeated" * (is_list(field) and not positional)
+    return help_text(field) + ("; may be repeated" if is_list(field) and not positional else "")
 
 
 def usage(command: Command) -> str:
-    """Only what must be given. The list of options follows it."""
+    """Spell a command with only the options that must be given."""
     shown = {key: field for key, field in command.fields().items() if key == command.first or field.is_required()}
     words = (spelling(key, field, key == command.first) for key, field in shown.items())
     return " ".join(["privray", command.name, *words, "[options]"])

@@ -4,19 +4,23 @@ import argparse
 import io
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
 import privray
-from privray.api.commands import COMMANDS, GROUPS
+from privray.api.commands import COMMANDS, GROUPS, SECTIONS
 from privray.cli import printing
 from privray.cli.flags import flag_help, is_list, is_switch, placeholder, usage
-from privray.runtime.allocator import restart_with_cpu_allocator
 from privray.runtime.cluster import silence_telemetry
 from privray.runtime.console import harmless
 from privray.runtime.errors import ChoiceError, InputError, PrivRayError, first_line
+from privray.runtime.process import restart_with_cpu_allocator
 from privray.workflows.options import UnitOptions, flag, sentence
+
+_OPTION_SECTIONS = ("required", "the usual options", "other options", "how the data is read")
+_USUAL_OPTIONS = {"data", "epsilon", "method", "protect", "account", "lora", "resume", "extend", "prior", "rounds"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,15 +28,24 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
+def _overview() -> Iterator[str]:
+    yield privray.__doc__.splitlines()[0]
+    for title, names in SECTIONS.items():
+        yield f"\n{title}:"
+        yield from (f"  {name:<12}{GROUPS.get(name) or COMMANDS[name].purpose}" for name in names)
+
+
 def _parser() -> _Parser:
     parser = _Parser(
         prog="privray",
-        description=privray.__doc__.splitlines()[0],
-        epilog="Start with `privray inspect` on your data, then `privray align`. Each command has its own --help.",
+        usage="privray COMMAND [options]",
+        description="\n".join(_overview()),
+        epilog="Each command has its own --help.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"privray {privray.__version__}")
-    groups = {"": parser.add_subparsers(metavar="COMMAND", required=True)}
+    groups = {"": parser.add_subparsers(metavar="COMMAND", required=True, prog="privray", help=argparse.SUPPRESS)}
     for command in COMMANDS.values():
         group, _, name = command.name.rpartition(" ")
         if group not in groups:
@@ -48,10 +61,10 @@ def _parser() -> _Parser:
             add_help=False,
         )
         sub.set_defaults(command=command)
-        needed, other, reading = map(sub.add_argument_group, ("required", "options", "how the data is read"))
+        needed, usual, other, reading = map(sub.add_argument_group, _OPTION_SECTIONS)
         for key, field in command.fields().items():
-            section = needed if field.is_required() else reading if key in UnitOptions.model_fields else other
-            _add_option(section, key, field, key == command.first)
+            section = usual if key in _USUAL_OPTIONS else reading if key in UnitOptions.model_fields else other
+            _add_option(needed if field.is_required() else section, key, field, key == command.first)
         other.add_argument("-h", "--help", action="help", help="show this help")
         other.add_argument("--json", action="store_true", help="print the result as one JSON object (default: off)")
     return parser

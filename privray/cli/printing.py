@@ -7,11 +7,26 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from privray.cli.forecast import forecast_lines
 from privray.privacy.facts import Facts
-from privray.reports.findings import TABLES, tables
+from privray.reports.findings import TABLES, figure, tables
 from privray.reports.findings import cost as _cost
 from privray.runtime.console import harmless
+
+
+def forecast_lines(result: dict[str, Any]) -> Iterator[str]:
+    found = result["forecast"]
+    people = f", from {result['annotators']:,} annotators" if result["annotators"] else ""
+    yield f"Forecast from {result['rows']:,} votes on {found['prompts']:,} prompts{people}; {found['ties']:,} are ties."
+    yield "Agreement with votes on held-out prompts, with 95% intervals:"
+    yield f"  {'no privacy':<17}{figure(found, 'no_privacy', '.1%')}"
+    yield f"  {'the longer wins':<17}{figure(found, 'longer_wins', '.1%')}"
+    yield f"  {'':<17}{'privdpo':<25}{'central':<25}choose"
+    for row in found["epsilons"]:
+        flipped, central = (figure(row, name, ".1%") for name in ("flipped", "central"))
+        yield f"  ε = {row['epsilon']:<13g}{flipped:<25}{central:<25}{row['choose']}"
+    yield "Figures from true votes are not private and were not charged: they are for the data's owner."
+    yield f"Saved in the owner's folder: {result['saved']}"
+
 
 Result = dict[str, Any]
 
@@ -25,7 +40,7 @@ def describe(command: str, result: Result) -> str:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _turn(speaker: str, said: Any) -> str:
@@ -98,7 +113,7 @@ def _plan(result: Result) -> Iterator[str]:
         yield "Estimated memory for each GPU, in bf16:"
     for way in result.get("memory", ()):
         instead = f"; it needs {way['fewest_gpus']} such GPUs" if way["fewest_gpus"] else ""
-        outcome = f"fits{', with ' * bool(way['flags'])}{way['flags']}" if way["fits"] else f"does not fit{instead}"
+        outcome = ", with ".join(filter(None, ["fits", way["flags"]])) if way["fits"] else f"does not fit{instead}"
         yield f"  {way['training']:<14}{way['bytes_each'] / 2**30:>7,.1f} GiB  {outcome}"
     yield "Nothing was spent."
 
@@ -213,7 +228,8 @@ def _findings(command: str, result: Result) -> Iterator[str]:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         yield f"{harmless(table.title, one_line=True)}:"
         yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        yield from [f"  {table.note}"] * bool(table.note)
+        if table.note:
+            yield f"  {table.note}"
     if "dry_run" not in result:
         yield "Ranges are 95% intervals."
     yield from (f"Report: {result[key]}" for key in ("report", "owner_report") if key in result)

@@ -44,7 +44,7 @@ def structured(value: Any) -> Any:
 
 
 def numpy_list(value: Any) -> Any:
-    """As `structured`, but also a list of objects with no commas between them, as `datasets` writes one to CSV."""
+    """Parse a cell as `structured` does, or as a list with no commas, which `datasets` writes to CSV."""
     if isinstance(value := structured(value), str) and value.startswith("[{"):
         return structured(_STRING_OR_GAP.sub(lambda found: found[1] or ", ", value))
     return value

@@ -158,7 +158,7 @@ def _after_history(prompt: Conversation, responses: tuple[str, ...], history: An
 
 
 def _without_response(history: Conversation, responses: tuple[str, ...]) -> Conversation:
-    """Some layouts keep the winner at the end of the prompt. Either response is taken off it alike."""
+    """Take either response off the end of the prompt, where some layouts keep the winner."""
     if not history or history[-1][0] != "assistant":
         return history
     said = [spoken(content).strip() for _, content in history]

@@ -108,9 +108,9 @@ def _from_parts(parts: list[Any], column: str, reading: Reading) -> dict[str, An
 
 
 def _separated(texts: list[str]) -> str:
-    """With a line break wherever two parts have no space of their own between them."""
+    """Join parts, with a line break wherever two have no space of their own between them."""
     texts = list(filter(None, texts))
-    gaps = ("\n" * bool(n and texts[n - 1][-1].strip() and said[0].strip()) for n, said in enumerate(texts))
+    gaps = ("\n" if n and texts[n - 1][-1].strip() and said[0].strip() else "" for n, said in enumerate(texts))
     return "".join(gap + said for gap, said in zip(gaps, texts, strict=True))
 
 
@@ -150,7 +150,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def tool_schemas(value: Any) -> str:
-    """As JSON, in the form that chat templates take."""
+    """Give the tools as JSON, in the form that chat templates take."""
     tools = [_without_nulls(structured(tool)) for tool in items(value, "tools")]
     if not all(isinstance(tool, dict) for tool in tools):
         raise RowError("'tools' should be a list of JSON schemas")
@@ -167,7 +167,7 @@ def revive_messages(cell: str) -> Any:
 
 
 def is_printed_list(value: Any) -> bool:
-    """Whether this is text that starts as a list of messages does."""
+    """Say whether this is text that starts as a list of messages does."""
     if not isinstance(value, str) or value[:1] != "[" or not _STARTS_AS_MESSAGES.match(value):
         return False
     return re.search(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)["']""", value) is not None

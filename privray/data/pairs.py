@@ -57,7 +57,7 @@ class Comparison(NamedTuple):
 
 def _layout(chat: Chat) -> tuple[str, ...]:
     return tuple(
-        "+".join([said["role"], *[REASONING] * (REASONING in said), *[CALLS] * min(2, len(said.get(CALLS, ())))])
+        "+".join([said["role"], *{REASONING}.intersection(said), *[CALLS] * min(2, len(said.get(CALLS, ())))])
         for said in chat
     )
 

@@ -63,7 +63,7 @@ def _draft(prompt: bytes, response: bytes, slot: int) -> bytes:
 
 
 def holds(text: AnyStr, part: AnyStr) -> bool:
-    """As `part in text`. Python prepares a long search at some cost, so a short one goes first."""
+    """Say whether `part in text`. Python prepares a long search at some cost, so a short one goes first."""
     return part[:_ANCHOR_BYTES] in text and part in text
 
 
@@ -78,7 +78,7 @@ def _cue(prompt: bytes) -> bytes:
 
 
 def needles_of(prompts: list[bytes], responses: list[bytes]) -> NDArray[Any]:
-    """Both are `spelling.words`, and each prompt has two responses."""
+    """Give the needles of the responses. All text is as `words` spells it, and each prompt has two responses."""
     drafts = [_draft(prompts[slot // 2], response, slot) for slot, response in enumerate(responses)]
     drafted = np.frombuffer(b"".join(drafts), _DRAFT)
     needles = np.empty(len(drafted), NEEDLE)

@@ -40,7 +40,7 @@ def from_ranking(prompt: Conversation, candidates: list[tuple[str, float | None]
 
 
 def from_tree(root: Any) -> Iterator[Outcome]:
-    """One pair for each set of ranked assistant replies in an OpenAssistant tree."""
+    """Take one pair from each set of ranked assistant replies in an OpenAssistant tree."""
     waiting: list[tuple[Conversation, Any]] = [((), root)]
     while waiting:
         before, node = waiting.pop()

@@ -134,7 +134,7 @@ class Reader:
         return [column for column in self.shape.unused(columns) if column not in {*extras, ORIGIN, TIES_DROPPED}]
 
     def read(self, shard: Shard) -> Iterator[Entry]:
-        """Also notes in `columns` every column that it meets, and in `origins` enough to tell if all rows have one."""
+        """Read a shard, noting in `columns` each column that it meets, and in `origins` whether all rows have one."""
         seen: tuple[str, ...] = ()
         overlooked: list[str] = []
         watched: list[str] = []
@@ -212,7 +212,7 @@ class Reader:
         if self.shape.name in (HH.name, IMPLICIT.name) and row["chosen"] and row["rejected"]:
             self._require_name(refine(IMPLICIT, row))
         try:
-            return list(self.shape.read(row, reading)) or [TOO_FEW_RATED] * self.one_pair_a_row
+            return list(self.shape.read(row, reading)) or ([TOO_FEW_RATED] if self.one_pair_a_row else [])
         except SkipRow as skipped:
             return [skipped.skip]
 
@@ -275,7 +275,7 @@ class Reader:
             raise RowError("--good-from is for one rated response a row, but these rows compare responses")
 
     def _require_no_other_prompt(self, row: Row) -> None:
-        """Only if no column may hold the prompt is it taken from the words that both responses start with."""
+        """Refuse to take the prompt from the responses' common start, if a column may hold it."""
         if self.mapping and self.mapping.get("prompt") == NO_PROMPT:
             return
         unused, is_confirmed = self.unused(row), self.mapping == {"chosen": ["chosen"]}

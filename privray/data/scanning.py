@@ -18,14 +18,13 @@ from privray.data.cells import label
 from privray.data.files.limits import MAX_ROW_BYTES, TOO_LARGE
 from privray.data.files.places import bad_row, listing
 from privray.data.files.sources import Shard, split
-from privray.data.identity import alias_of, as_number, identify, identify_folded, name_hash, plain_name
+from privray.data.identity import alias_of, as_number, folded, identify, identify_folded, name_hash, plain_name, words
 from privray.data.marks import bare, marks_of
 from privray.data.pair_files import part_files, read_parquet, read_part
 from privray.data.pairs import BROKEN_UNICODE, EMPTY_PROMPT, Comparison, Skip, Vote
 from privray.data.quotations import LONG_RESPONSE, QUOTES, exchange, holds, needles_of
 from privray.data.reader import TIES_DROPPED, Entry, Reader
 from privray.data.snapshot import BUCKETS, HASHES, INDEX, KEYS, MESSAGES, TEXT, TRAITS, Snapshot, TextFile, bucket_of
-from privray.data.spelling import folded, words
 from privray.data.turns import RICH_START, TOOLS, spoken
 from privray.runtime.errors import InputError
 from privray.runtime.shards import map_shards

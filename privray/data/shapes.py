@@ -41,7 +41,7 @@ class Shape:
         return [names[0] for names in self.needs if not any(name in columns for name in names)]
 
     def unused(self, columns: Collection[str]) -> list[str]:
-        """Of several names for one thing, only the first that is there is read."""
+        """Name the columns that are not read. Of several names for one thing, only the first is."""
         used = {next((name for name in names if name in columns), "") for names in self.needs} | set(self.optional)
         used.update(_ONE_HOT if _WINNER in self.needs else ())
         return [column for column in columns if column not in used]

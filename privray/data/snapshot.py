@@ -126,7 +126,7 @@ class Snapshot:
 
     @property
     def is_scrubbed(self) -> bool:
-        """Whether `scrub` wrote any of its rows."""
+        """Say whether `scrub` wrote any of its rows."""
         return any(map(_DIGEST.fullmatch, self.origins))
 
     @cached_property
@@ -227,13 +227,13 @@ def repeated(rows: Mask, *columns: NDArray[Any]) -> Mask:
 
 
 def distinct(keys: NDArray[Any]) -> NDArray[Any]:
-    """As `np.unique`, which on millions of hashes is many times slower than a sort."""
+    """Do what `np.unique` does, which on millions of hashes is many times slower than this sort."""
     keys = np.sort(keys, axis=None)
     return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
 
 
 def is_among(keys: Keys, others: Keys) -> Mask:
-    """As `np.isin`, for millions of hashes."""
+    """Do what `np.isin` does, but quickly for millions of hashes."""
     if not len(others := np.sort(others, axis=None)):
         return np.zeros(keys.shape, np.bool_)
     return others[np.searchsorted(others, keys).clip(max=len(others) - 1)] == keys

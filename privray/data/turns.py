@@ -34,7 +34,7 @@ def as_json(value: Any) -> str:
 
 
 def pack_chat(chat: Chat) -> str:
-    """One message, or a response's several, as one string. Keys other than these four are left out."""
+    """Pack a message, or a response's several, into one string. Keys other than these four are left out."""
     kept = [
         {"role": said["role"], "content": said["content"]}
         | {key: said[key] for key in (REASONING, CALLS) if said.get(key)}

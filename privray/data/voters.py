@@ -67,7 +67,7 @@ def find_key_columns(rows: list[Row], unused: Collection[str], voter: str | None
 
 @lru_cache(maxsize=4096)
 def names_a_person(path: str) -> bool:
-    """Whether the name alone says so, as `metadata.worker` and `user.id` do."""
+    """Say whether the name alone says so, as `metadata.worker` and `user.id` do."""
     return any(_PERSON.fullmatch(_squeezed(path, steps)) for steps in (1, 2))
 
 
@@ -107,6 +107,6 @@ def _cells(row: Row, unused: Collection[str], outer: str = "") -> Iterator[tuple
 
 
 def _agree(one: dict[int, Any], other: dict[int, Any]) -> bool:
-    """Whether two columns, such as an id and an address, divide the rows among people alike."""
+    """Say whether two columns, such as an id and an address, divide the rows among people alike."""
     both = {(label(one.get(row)), label(other.get(row))) for row in one.keys() | other.keys()}
     return len(both) == len({a for a, _ in both}) == len({b for _, b in both})

@@ -47,7 +47,6 @@ class Classifier:
     def scores(
         self, prompts: Sequence[Conversation], responses: Sequence[str]
     ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-        """As a `Scorer`."""
         rewards = [self._logits(**self._input(*pair))[0] for pair in zip(prompts, responses, strict=True)]
         return np.array(rewards), np.zeros(len(rewards), np.int64)
 

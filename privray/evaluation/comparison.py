@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.evaluation.samples import Sample, towards_winner
-from privray.privacy.estimates import agreement, mean, middle_range, resampled, sides_with
-from privray.privacy.ranking import rank_thumbs
+from privray.privacy.estimates import agreement, mean, middle_range, rank_thumbs, resampled, sides_with
 
 LONGER_WINS = "the longer wins"
 Values = NDArray[np.float64]
@@ -39,7 +38,7 @@ class Measured:
         self.outcomes[name] = (sides_with(margins) - flip_probability) / (1 - 2 * flip_probability)
 
     def add_likelihood(self, log_probs: Values, tokens: Values, sample: Sample, flip_probability: float) -> None:
-        """These figures need no reference, so a base has them too."""
+        """Add the figures that need no reference, and that a base therefore has too."""
         self.add_agreement("likelihood", log_probs / tokens, sample, flip_probability)
         self.figures["perplexity"] = float(np.exp(-log_probs.sum() / tokens.sum()))
 

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from privray.evaluation.samples import Sample
-from privray.generation.generators import ResponseSettings
 from privray.generation.local import LocalGenerator
+from privray.generation.protocols import ResponseSettings
 from privray.models.loading import load_for_inference
 from privray.models.packing import TokenPair, related_order
 from privray.models.policy import Policy, why_not_packed
 from privray.models.scoring import score
 from privray.models.source import ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
-from privray.runtime.allocator import release_gpu_memory
 from privray.runtime.errors import InputError
+from privray.runtime.process import release_gpu_memory
 
 # Pairs whose tokens are held at once, to find those that start alike; and pairs to a step of the progress bar.
 _HELD, _A_STEP = 1 << 16, 512

@@ -67,7 +67,7 @@ class Sample:
         return [text.second if won == winners else text.first for text, won in zip(self, self.second_won, strict=True)]
 
     def keys(self) -> NDArray[np.int64]:
-        """Equal for equal texts, within this process."""
+        """Give a number for each row, which is equal for equal texts within this process."""
         return np.fromiter((hash(text[:3]) for text in self), np.int64)
 
     def column(self, name: str) -> list[str]:
@@ -78,7 +78,7 @@ class Sample:
 
 
 def all_of(pairs: Path) -> Sample:
-    """A release's."""
+    """Give all the rows of a release as a sample."""
     votes = np.fromiter((won for part in part_files(pairs) for _, won in read_part(part)), np.int8)
     return Sample(pairs, np.arange(len(votes)), votes)
 

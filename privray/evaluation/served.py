@@ -11,7 +11,7 @@ import numpy as np
 from privray.data.pairs import Comparison
 from privray.evaluation.samples import Sample, towards_winner
 from privray.evaluation.subjects import Scores
-from privray.generation.generators import ResponseSettings
+from privray.generation.protocols import ResponseSettings
 from privray.generation.remote import Endpoint, as_messages, in_parallel
 from privray.models.source import ModelSource, find_model
 from privray.privacy.receipt import Receipt

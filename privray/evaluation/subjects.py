@@ -1,23 +1,26 @@
 """A trained model to measure, from its folder."""
 
 import hashlib
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.evaluation.placing import placed_for
 from privray.evaluation.samples import Sample, towards_winner
-from privray.generation.generators import ResponseSettings
+from privray.generation.protocols import ResponseSettings
 from privray.models.source import ModelSource, find_model
 from privray.privacy.facts import Training
 from privray.privacy.receipt import read_receipt
 from privray.reward.linear import StartScorer
+from privray.runtime.capacity import find_capacity
 from privray.runtime.errors import InputError
-from privray.runtime.placement import is_on_cluster
+from privray.runtime.placement import gpus_for, is_on_cluster
+from privray.runtime.tasks import placed
 from privray.training.kinds import implicit_rewards
 
 _PAIRS_A_TASK = 4096
@@ -74,7 +77,7 @@ class Trained:
         return Scores(own, reference, implicit_rewards(self.training, own, reference, tokens))
 
     def margins(self, sample: Sample) -> NDArray[np.float64]:
-        """Positive where the model sides with the vote.
+        """Give margins that are positive where the model sides with the vote.
 
         A thumb's reward is set against the sample's median, since training may move all the rewards one way.
         """
@@ -106,7 +109,7 @@ class Trained:
 
     @property
     def base_as_prompted(self) -> ModelSource:
-        """With the chat template that the run was trained under."""
+        """The base model, with the chat template that the run was trained under."""
         return replace(self.base, chat_template=self._template.decode() or None)
 
     @property
@@ -115,7 +118,7 @@ class Trained:
         return file.read_bytes() if file.exists() else b""
 
     def answer(self, sample: Sample, sampling: ResponseSettings, file: Path) -> NDArray[np.float64] | None:
-        """Gives the answers' log-ratios to the reference, if they were drawn from the model's own distribution."""
+        """Give the answers' log-ratios to the reference, if they were drawn from the model's own distribution."""
         return answer_with(self.policy, self.reference if sampling.temperature == 1 else None, sample, sampling, file)
 
 
@@ -140,3 +143,27 @@ def answer_with(
     from privray.evaluation.inference import answer_sample
 
     return placed_for(source, [partial(answer_sample, source, reference, sample, sampling, 1024, file)])[0]
+
+
+Result = TypeVar("Result")
+
+_VALUE_BYTES = {"bf16": 2, "fp32": 4}
+
+
+def placed_for(
+    source: ModelSource | None, calls: Sequence[Callable[[], Result]], precision: str | None = None
+) -> list[Result]:
+    """With no `precision`, the weights are held as they are stored. On one machine, a call sees all its GPUs."""
+    if source is None or not is_on_cluster() or not find_capacity().largest("GPU"):
+        return placed(calls)
+    return placed(calls, gpus_for(source.name, weight_bytes(source, precision)))
+
+
+def weight_bytes(source: ModelSource, precision: str | None) -> float:
+    folder = source.weights.folder
+    stored = max(sum(file.stat().st_size for file in folder.glob(kind)) for kind in ("*.safetensors", "*.bin"))
+    if precision is None:
+        return stored
+    config = json.loads((folder / "config.json").read_bytes())
+    is_fp32 = "float32" in (config.get("dtype"), config.get("torch_dtype"))
+    return stored * _VALUE_BYTES[precision] / (4 if is_fp32 else 2)

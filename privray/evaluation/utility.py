@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.evaluation.judges import NO_VERDICT, Judge, ServerJudge
-from privray.evaluation.placing import placed_for
 from privray.evaluation.samples import Sample
-from privray.evaluation.subjects import Scores
-from privray.generation.generators import ResponseSettings
+from privray.evaluation.subjects import Scores, placed_for
+from privray.generation.protocols import ResponseSettings
 from privray.privacy.estimates import agreement, mean, share
 from privray.runtime.errors import PrivRayError
 
@@ -21,7 +20,7 @@ _FAIR_SIZE = 10
 
 
 def drift(scores: Scores) -> dict[str, Any]:
-    """In nats a response. `drift` is the size of the change, whichever way it went."""
+    """Measure how far a model has moved, in nats a response. `drift` is the size of that, whichever way it went."""
     found = mean("drift", np.abs(scores.ratios).mean(axis=1))
     if scores.ratios.shape[1] == 1:
         return found

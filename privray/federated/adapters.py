@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from privray.federated.rounds import Terms
 from privray.federated.silo import Train
-from privray.federated.terms import Terms
 from privray.models.loading import load_model
 from privray.models.lora import add_lora
 from privray.models.sharding import local
 from privray.models.source import ModelSource
-from privray.training.leases import steps_to_take
 from privray.training.loop import StageRun
 from privray.training.plan import Stage, TrainingPlan
+from privray.training.steps import steps_to_take
 
 Weights = dict[str, Any]
 

@@ -7,17 +7,44 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field
 
 from privray.federated.secure_sum import SHARE_BYTES, dequantize, unmask
-from privray.federated.terms import PHASES, Terms
 from privray.ledger.tokens import digest
 from privray.runtime.arrays import load_array
 from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.storage import write_atomically
+
+PHASES = ("keys", "shares", "update", "unmask")
+Count = Annotated[int, Field(gt=0)]
+
+
+class Terms(BaseModel):
+    """`revision` is the base model's, and `size` the number of values in its adapter."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    format_version: Literal[1] = 1
+    id: str = Field(pattern="^[0-9a-f]+$")
+    model: str
+    revision: str
+    weights: dict[str, Annotated[float, Field(gt=0)]]
+    threshold: Annotated[int, Field(ge=2)]
+    rounds: Count
+    local_steps: Count
+    lora_rank: Count
+    beta: float
+    max_length: Count
+    learning_rate: float | None
+    size: Count
+
+    def share_of(self, *silos: str) -> float:
+        return sum(self.weights[silo] for silo in silos) / sum(self.weights.values())
+
 
 STATE = "federation.json"
 

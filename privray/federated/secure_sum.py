@@ -129,7 +129,7 @@ class Masker:
         return revealed
 
     def _settle(self, name: str, group: Any, within: Any = None) -> None:
-        """Two answers for different groups could be subtracted, so each question is answered for one group only."""
+        """Answer each question for one group only, since answers for two groups could be subtracted."""
         if len(set(group)) < self.threshold or self.name not in group or not set(group) <= set(within or group):
             raise PrivRayError(f"the coordinator asked for an answer without {self.threshold} silos taking part")
         if getattr(self, name) and getattr(self, name) != group:
@@ -142,7 +142,7 @@ class Masker:
 
 
 def unmask(total: Vector, keys: Keys, survivors: list[str], revealed: dict[str, dict[str, str]]) -> Vector:
-    """From the sum of the survivors' masked vectors, and what enough of them revealed."""
+    """Recover the sum from the survivors' masked vectors, and from what enough of them revealed."""
     places, total = {name: place for place, name in enumerate(sorted(keys), start=1)}, total.copy()
     for owner in next(iter(revealed.values())):
         secret = join({places[name]: bytes.fromhex(shares[owner]) for name, shares in revealed.items()})

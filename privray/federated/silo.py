@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
 
-from privray.federated.rounds import OutOfTurnError
+from privray.federated.rounds import OutOfTurnError, Terms
 from privray.federated.routes import PREFIX
 from privray.federated.secure_sum import Masker, quantize
-from privray.federated.terms import Terms
 from privray.runtime.console import say
 from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.storage import write_atomically
@@ -51,7 +50,7 @@ class Silo:
         self._patience = _PATIENCE_SECONDS
 
     def take_part(self, receipt: bytes, train: Train, folder: Path) -> None:
-        """Until the last round has ended. `folder` is private."""
+        """Take part until the last round has ended. `folder` is private."""
         self._call("PUT", "receipt", receipt)
         while (turn := self._call("GET", "turn").json())["phase"] != "done":
             if not turn["is_due"]:

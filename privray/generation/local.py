@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from privray.data.pairs import Conversation
-from privray.generation.engine import Engine, Sampling, Sequence
-from privray.generation.generators import Candidate, Generated, ResponseSettings
+from privray.generation.protocols import Candidate, Engine, Generated, ResponseSettings, Sampling, Sequence
 from privray.models.loading import has_fused_experts, load_config, load_model, own_end_tokens, position_limit
 from privray.models.source import ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import openai
 
 from privray.data.pairs import Conversation
-from privray.generation.generators import Candidate, Generated, ResponseSettings
+from privray.generation.protocols import Candidate, Generated, ResponseSettings
 from privray.runtime.errors import InputError, PrivRayError, first_line
 
 Reply = TypeVar("Reply")

@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from privray.generation.engine import Sampling, Token
+from privray.generation.protocols import Sampling, Token
 
 # Below this temperature, the likeliest token is taken.
 _COLD = 1e-5

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from privray.generation.engine import Sequence, Step, Token
+from privray.generation.protocols import Sequence, Step, Token
 from privray.generation.sampling import Sampler, draw, scored
 from privray.models.loading import load_for_inference
 from privray.models.lora import adapter_key_mapping

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from privray.generation.engine import Sequence, Step, Token
+from privray.generation.protocols import Sequence, Step, Token
 from privray.models.loading import inner_matrices
 from privray.models.source import ModelSource
 from privray.runtime.errors import PrivRayError, first_line

@@ -23,9 +23,9 @@ def carry_out(request: dict[str, Any]) -> dict[str, Any]:
         if "://" in place or not os.environ.get(name):
             os.environ[name] = place
     if "serve" in request:
-        from privray.jobs.serving import run_in_a_job
+        from privray.jobs.submit import serve_in_a_job
 
-        return {"command": "serve", **run_in_a_job(request["serve"])}
+        return {"command": "serve", **serve_in_a_job(request["serve"])}
 
     from privray.jobs.preflight import check_job
     from privray.jobs.running import run_job

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from privray.generation.engine import choose_engine
+from privray.generation.protocols import choose_engine
 from privray.jobs.steps import Step
 from privray.models.lora import DEFAULT_RANK
 from privray.runtime.capacity import find_capacity, live_capacity
@@ -19,7 +19,7 @@ Maker = Callable[[str], Step | None]
 
 
 def require_room(step: Step, maker: Maker) -> dict[str, Any]:
-    """Gives `workers` and `bytes_each`, where they apply."""
+    """Give `workers` and `bytes_each`, where they apply."""
     try:
         if step.command in RUN_OPTIONS:
             return _training(step.options, _config(step.options.model, step.options.revision, maker))
@@ -59,16 +59,18 @@ def _training(options: Any, config: Any) -> dict[str, Any]:
     if needed() > room:
         most = int(find_capacity().total("GPU"))
         enough = next((count for count in range(workers.count, 513) if needed(count) <= room), None)
-        cures = [
-            enough and workers.use_gpu and f"--workers {enough}" + f" (Ray can have {most} GPUs)" * (enough > most),
-            needed(recompute=True) <= room and "--activation-checkpointing",
-            needed(rank=rank or DEFAULT_RANK) <= room and "--lora",
-            needed(rank=rank or DEFAULT_RANK) > room >= needed(rank=rank or DEFAULT_RANK, nf4=True)
-            and "--quantize nf4",
-        ]
+        cures = []
+        if enough and workers.use_gpu:
+            cures.append(f"--workers {enough}" + (f" (Ray can have {most} GPUs)" if enough > most else ""))
+        if needed(recompute=True) <= room:
+            cures.append("--activation-checkpointing")
+        if needed(rank=rank or DEFAULT_RANK) <= room:
+            cures.append("--lora")
+        elif needed(rank=rank or DEFAULT_RANK, nf4=True) <= room:
+            cures.append("--quantize nf4")
         raise InputError(
             f"{options.model} needs about {_gib(needed())} on each of {workers.count} worker(s), which have "
-            f"{_gib(room)}; use {' or '.join(cure for cure in cures if cure) or 'a smaller model, or larger nodes'}"
+            f"{_gib(room)}; use {' or '.join(cures) or 'a smaller model, or larger nodes'}"
         )
     return {"workers": workers.count, "bytes_each": needed()}
 

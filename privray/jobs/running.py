@@ -41,7 +41,7 @@ def _run(step: Step) -> dict[str, Any]:
 
 
 def _remembered(step: Step) -> dict[str, Any]:
-    """For a step with no output folder. It is done again only if its options or its inputs have changed."""
+    """Run a step that has no output folder, unless it has run with the same options and inputs."""
     places = [place for _, place in step.places("run", "target", "models", "model", "data", "held_out", "judge")]
     if any(map(is_url, places)):
         return _run(step)

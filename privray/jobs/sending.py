@@ -64,7 +64,7 @@ def without_owners_figures(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_owners_figures(result: dict[str, Any]) -> dict[str, Any]:
-    """For a submitter who can read the owner's folder."""
+    """Put the withheld figures back, if the submitter can read the owner's folder."""
     if result["command"] == "steps":
         return result | {"steps": [with_owners_figures(step) for step in result["steps"]]}
     if result.get("withheld") and (os.environ.get("PRIVRAY_HOME") or "://" not in result["saved"]):

@@ -37,7 +37,7 @@ class Step:
         return [(name, place) for name in names for place in as_list(getattr(options, name, None) or [])]
 
     def with_private_paths(self) -> "Step":
-        """Only where the owner's folder is."""
+        """Put the data's paths in place of a reference to them. This needs the owner's folder."""
         data = self.values.get("data")
         is_reference = isinstance(data, str) and data.startswith(OWNER)
         return Step(self.name, self.command, self.values | {"data": private_paths(data)}) if is_reference else self

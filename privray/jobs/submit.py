@@ -1,15 +1,18 @@
-"""`privray submit`: run a job spec, in this process or on a cluster."""
+"""The commands that drive jobs: `submit`, `jobs`, and `serve` through Ray's Jobs API."""
 
 import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from privray.jobs.options import SubmitOptions
+from privray.jobs.options import JobOptions, JobsOptions, LogOptions, SubmitOptions
+from privray.jobs.sending import send, with_owners_figures
 from privray.jobs.steps import read_job
 from privray.runtime.errors import InputError
-from privray.runtime.jobs import is_jobs_address
+from privray.runtime.jobs import Jobs, is_jobs_address
 from privray.workflows.options import flag
+from privray.workflows.serve.options import ServeOptions
+from privray.workflows.serve.workflow import deploy
 
 
 def run(options: SubmitOptions) -> dict[str, Any]:
@@ -37,3 +40,40 @@ def run(options: SubmitOptions) -> dict[str, Any]:
     from privray.jobs.running import run_job
 
     return run_job(job)
+
+
+def serve(options: ServeOptions) -> dict[str, Any]:
+    address = options.address or os.environ.get("RAY_ADDRESS")
+    if is_jobs_address(address):
+        # Replicas outlive the job, and any code shipped with it, so they run the cluster's own PrivRay.
+        request = {"serve": options.model_dump(exclude={"address"}, exclude_unset=True)}
+        return send(address, "serve", request, [options.ledger], [], ship_code=False)
+    return deploy(options, address, may_make_token=True)
+
+
+def serve_in_a_job(values: dict[str, Any]) -> dict[str, Any]:
+    """The result goes through the cluster's log, so it cannot hold a first token."""
+    return deploy(ServeOptions.parse(**values), os.environ["RAY_ADDRESS"], may_make_token=False)
+
+
+def list_jobs(options: JobsOptions) -> dict[str, Any]:
+    return {"jobs": Jobs(options.address).all()}
+
+
+def status(options: JobOptions) -> dict[str, Any]:
+    jobs = Jobs(options.address)
+    found, result = jobs.status(options.job), jobs.log(options.job)[1]
+    if result and "error" in result:
+        return found | {"message": result["error"], "result": None}
+    return found | {"result": result and with_owners_figures(result)}
+
+
+def logs(options: LogOptions) -> dict[str, Any]:
+    jobs = Jobs(options.address)
+    if options.follow and (result := jobs.follow(options.job)):
+        return with_owners_figures(result) | {"job": options.job}
+    return {"job": options.job, "logs": jobs.log(options.job)[0]}
+
+
+def stop(options: JobOptions) -> dict[str, Any]:
+    return Jobs(options.address).stop(options.job)

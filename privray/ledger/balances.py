@@ -110,7 +110,7 @@ class Balance:
         return self.cap if self.terms.order and not _is_within(self.tally.counted, self.cap) else self.tally.counted
 
     def share_used(self) -> float | None:
-        """Of the Rényi budget, or of whichever of the cap's ε and δ runs out first."""
+        """Give the share used of the Rényi budget, or of whichever of the cap's ε and δ runs out first."""
         return max((float(used / limit) for used, limit in self._limits(self.tally) if limit), default=None)
 
     def __str__(self) -> str:

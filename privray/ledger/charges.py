@@ -45,7 +45,7 @@ def on_data(db: sql.Connection, names: list[str]) -> list[Charge]:
 
 
 def paying_for(db: sql.Connection, names: list[str], on_account: list[str], account: str) -> list[Charge]:
-    """As `on_data`, with each extension's parent in its place. The data `on_account` counts only on that account."""
+    """Find what `on_data` does, with each extension's parent in its place. Data `on_account` counts only there."""
     # The account and the state are compared as expressions, or SQLite would search by their far wider indexes.
     is_ours = _is_on(names) | (_is_on(on_account) & (_charges.c.account.concat("") == account))
     reading = (
@@ -92,7 +92,7 @@ def one(db: sql.Connection, charge_id: str) -> Charge:
 
 
 def require_consistent(spending: Spending, steps: int | None) -> None:
-    """That the noise gives the stated (ε, δ). This can take a second, so it comes before the transaction."""
+    """Check that the noise gives the stated (ε, δ). This can take a second, so it precedes the transaction."""
     cost, events = spending
     if not events:
         return

@@ -15,8 +15,7 @@ from privray.ledger.datasets import Contents, DataSample
 from privray.ledger.tokens import Role, Token
 from privray.privacy.facts import Holders
 from privray.privacy.guarantee import Guarantee
-from privray.privacy.receipt import Cost, Receipt
-from privray.privacy.signatures import Signature
+from privray.privacy.receipt import Cost, Receipt, Signature
 from privray.runtime.errors import BudgetError, InputError, PrivRayError, first_line
 
 # Long enough for a replica, or the whole service, to start again.
@@ -154,7 +153,7 @@ class RemoteLedger:
             return None
 
     def _call(self, method: str, path: str, **request: Any) -> Any:
-        """For calls that are idempotent."""
+        """Call the service. The call may be repeated, so it must be idempotent."""
         retrying = Retrying(
             retry=retry_if_exception_type(UnavailableError),
             stop=stop_after_delay(PATIENCE_SECONDS if self._patient else 0),

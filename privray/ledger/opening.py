@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from privray.ledger.store import DEFAULT_FILE, Ledger, ledger_location
 from privray.runtime.home import home
+from privray.runtime.locations import is_url
 
 if TYPE_CHECKING:
     from privray.ledger.client import RemoteLedger
@@ -12,16 +13,12 @@ if TYPE_CHECKING:
 AnyLedger: TypeAlias = "Ledger | RemoteLedger"
 
 
-def is_service(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://"))
-
-
 def open_ledger(
     location: str | None = None, *, create: bool = True, token: str | None = None, lasting: bool = False
 ) -> AnyLedger:
     """One that is `lasting` is for a worker or a server: it keeps its connections, and waits out a restart."""
     location = ledger_location(location)
-    if not is_service(location):
+    if not is_url(location):
         return Ledger(location, create=create, pooled=lasting)
     from privray.ledger.client import RemoteLedger
 

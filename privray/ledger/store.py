@@ -19,8 +19,7 @@ from privray.ledger.tokens import Role, Token
 from privray.privacy.accounting import Gaussian
 from privray.privacy.facts import Holders
 from privray.privacy.guarantee import Guarantee
-from privray.privacy.receipt import FEDERATED, Receipt
-from privray.privacy.signatures import Signature, SigningKey
+from privray.privacy.receipt import FEDERATED, Receipt, Signature, SigningKey
 from privray.runtime.errors import InputError
 from privray.runtime.home import home
 from privray.runtime.locations import is_remote
@@ -91,7 +90,7 @@ class Ledger:
             return next(iter(charges.find(db, id=charge_id)), None)
 
     def extensions(self, charge_id: str) -> list[Charge]:
-        """Those that are committed or reserved."""
+        """List a charge's extensions that are committed or reserved."""
         with self._transaction() as db:
             return charges.standing(db, extends=charge_id)
 

@@ -28,7 +28,7 @@ class Token:
         return self.role != "spend" or account in self.accounts
 
     def may_spend(self, account: str | None) -> bool:
-        """None is whichever uncapped account the data finds, by which a spender would get round its cap."""
+        """Say whether it may charge an account. None is any uncapped one, by which a spender would evade its cap."""
         return self.role == "admin" or (self.role == "spend" and account in self.accounts)
 
 

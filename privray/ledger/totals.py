@@ -36,7 +36,7 @@ def keep(db: sql.Connection, name: str, tally: Tally) -> None:
 
 
 def recount(db: sql.Connection, name: str) -> None:
-    """From the charges themselves. The database only counts them, and the amounts are added here, as decimals."""
+    """Work the totals out from the charges. The database counts those, and they are added here as decimals."""
     tally = Tally(Guarantee(_terms(db.execute(sql.select(tables.accounts).filter_by(name=name)).one()).unit))
     kind = [_charges.c[column] for column in ("state", "extends", "divergence", "unit", "epsilon", "delta")]
     standing = sql.select(*kind, sql.func.count()).filter_by(account=name).where(kind[0] != State.CANCELLED.value)
@@ -48,7 +48,7 @@ def recount(db: sql.Connection, name: str) -> None:
 
 
 def note_use(db: sql.Connection, number: int) -> None:
-    """Of the charge that is being committed."""
+    """Note the charge that is being committed as its data's latest use."""
     use = db.execute(sql.select(*_charges.c[_USE]).filter_by(number=number)).mappings().one()
     latest = db.scalar(sql.select(tables.uses.c.charge).filter_by(**use))
     if latest is None:

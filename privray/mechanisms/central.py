@@ -114,5 +114,5 @@ def bounded_sum(features: Array, rows: Rows, votes: NDArray[np.int8]) -> Array:
 
 
 def noisy_sum(features: Array, rows: Rows, votes: NDArray[np.int8], plan: CentralPlan, coins: Coins) -> Array:
-    """To publish anything made from this, the charge must be committed already."""
+    """Add noise to the bounded sum. To publish anything made from it, the charge must be committed already."""
     return Noise(coins, "central").noised(bounded_sum(features, rows, votes), plan.noise_std)

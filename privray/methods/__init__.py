@@ -77,7 +77,7 @@ class Method:
 
     @property
     def releases(self) -> bool:
-        """Whether it publishes something that is then free to use, and so need not be paid for twice."""
+        """Say whether it publishes something that is then free to use, and so need not be paid for twice."""
         return self.trains_on not in (Votes.PRIVATE, Votes.UNPROTECTED)
 
 

@@ -163,7 +163,7 @@ def _has_account(ledger: AnyLedger, name: str) -> bool:
 
 
 def _stated_events(receipt: Receipt) -> tuple[Gaussian, ...] | None:
-    """None if it has no plan of its own, or lacks the parameters for one, which `lineage_problems` reports."""
+    """Give the receipt's noise, or None if it has no plan. `lineage_problems` reports missing parameters."""
     with suppress(*_MALFORMED):
         return events_of(rules.plan_of(receipt)) if (rules := rules_of(receipt)) else None
     return None

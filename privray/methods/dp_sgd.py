@@ -47,7 +47,7 @@ class DpSgd(PerStepRules[DpSgdPlan]):
         )
 
     def _steps(self, settings: Settings, count: int) -> int:
-        """With `--sft`, one noise multiplier covers both stages."""
+        """Count the steps of both stages, since with `--sft` one noise multiplier covers them all."""
         return self.steps_per_stage(settings, count) * (2 if settings.sft else 1)
 
     def plan_of(self, receipt: Receipt) -> DpSgdPlan:

@@ -26,7 +26,7 @@ from privray.runtime.arrays import save_array
 from privray.runtime.errors import InputError
 from privray.runtime.home import owner_folder
 from privray.runtime.storage import write_atomically
-from privray.training.data import PrivateVotes, ReleasedVotes, StepBudget, TrainingData
+from privray.training.plan import PrivateVotes, ReleasedVotes, StepBudget, TrainingData
 from privray.training.sampling import steps_per_epoch
 
 AnyPlan = TypeVar("AnyPlan", bound=Plan)

@@ -16,7 +16,7 @@ from privray.privacy.guarantee import Guarantee, Unit
 from privray.privacy.receipt import Receipt
 from privray.runtime.console import warn
 from privray.runtime.errors import InputError
-from privray.training.data import UnprotectedVotes
+from privray.training.plan import UnprotectedVotes
 
 
 class NoPlan:

@@ -81,7 +81,9 @@ class ChatLayout:
                 so_far, opening = opening + pieces[-1], self.render(before, tools, to_reply=True)
                 is_kept = opening.startswith(so_far)
                 pieces.append(opening[len(so_far) :] if is_kept else self._since(before, len(prompt) + previous, tools))
-            pieces.append(self._reply(before, tools, opening, turns[n]) + self._added_ending * (n == replies[-1]))
+            pieces.append(
+                self._reply(before, tools, opening, turns[n]) + (self._added_ending if n == replies[-1] else "")
+            )
         return pieces
 
     def _since(self, chat: Chat, reply: int, tools: str | None) -> str:

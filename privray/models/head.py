@@ -81,7 +81,8 @@ class _TokenLogProbs(torch.autograd.Function):
             picked += logits.take(places) * inside
             peaks.append(logits.amax(1, keepdim=True))
             sums.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
-            kept += [logits] * (len(hidden) * words.stop <= most_kept)
+            if len(hidden) * words.stop <= most_kept:
+                kept.append(logits)
         peak = torch.cat(peaks, 1)
         normaliser = (torch.cat(sums, 1).log_() + peak).logsumexp(1, keepdim=True)
         ctx.save_for_backward(hidden, weight, bias, rows, targets, normaliser, peak, *kept)

@@ -1,9 +1,11 @@
 """Load a model's config and weights."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, Mxfp4Config
 
 from privray.models.lora import Lora, add_lora, fused_experts, linear_layers, restore_adapter, short_names
@@ -44,7 +46,7 @@ def position_limit(text_config: Any) -> int:
 
 
 def own_end_tokens(source: ModelSource) -> list[int]:
-    """Those that the model's makers end a response with, which may be more than its chat template shows."""
+    """Give the tokens that the model's makers end a response with, which its chat template may not all show."""
     folder = source.weights.folder
     if (folder / "generation_config.json").exists():
         ends = GenerationConfig.from_pretrained(folder).eos_token_id
@@ -69,7 +71,7 @@ def from_files(kind: Any, source: ModelSource, config: Any, *, only_shapes: bool
 
 
 def has_fused_experts(config: Any) -> bool:
-    """Their files mostly hold each expert apart, so loading copies the whole model as it stacks them."""
+    """Say whether experts are stacked on loading. Their files mostly hold each apart, so that copies them all."""
     return any(map(fused_experts, skeleton(config).modules()))
 
 
@@ -116,3 +118,17 @@ def skeleton(config: Any) -> Any:
 def inner_matrices(source: ModelSource) -> set[str]:
     """The short names of the layers that `add_lora` adapts."""
     return set(short_names(linear_layers(skeleton(load_config(source)))))
+
+
+def save_whole(model: Any, weights: dict[str, Tensor], dtype: torch.dtype, folder: Path) -> None:
+    persistent = model.state_dict().keys()
+    buffers = {name: buffer.cpu() for name, buffer in model.named_buffers() if name in persistent}
+    model.save_pretrained(folder, state_dict=weights | buffers, max_shard_size="4GB")
+    for config in (model.config, model.config.get_text_config()):
+        config.dtype = dtype
+    model.config.save_pretrained(folder)
+
+
+def on_disk(tensor: Tensor, path: Path) -> Tensor:
+    torch.save(tensor.clone(), path)
+    return torch.load(path, mmap=True)

@@ -119,7 +119,7 @@ def _with_plain_targets(adapted: Any) -> Any:
 
 
 def adapter_key_mapping(model: Any) -> dict[str, str] | None:
-    """For peft. An adapter of a vision-language model may name its layers as the language part alone does."""
+    """Tell peft how to rename the layers of an adapter that names them as the language part alone does."""
     layers = getattr(model.get_decoder(), "model", model.get_decoder())
     place = next(name for name, module in model.named_modules() if module is layers)
     return {r"^(language_model\.)?model\.layers\.": f"{place}.layers."} if "language_model" in place else None

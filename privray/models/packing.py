@@ -156,7 +156,7 @@ def share(sizes: Sequence[int], workers: int, row_tokens: int) -> list[list[list
 
 
 def share_packed(pairs: Sequence[TokenPair], workers: int, row_tokens: int) -> list[list[list[int]]]:
-    """As `share`, with indexes into `pairs`. Those that start alike stay together, and what they share counts once."""
+    """Share `pairs` out by index. Those that start alike stay together, and what they share counts once."""
     texts = [pair.inputs for pair in pairs]
     order = sorted(range(len(pairs)), key=lambda index: [text.tobytes() for text in texts[index]])
     # What every text starts with (a system message, say) is in each pass once, whichever pairs it has.
@@ -192,7 +192,7 @@ def _growth(tree: list[Tokens], texts: list[Tokens]) -> int:
 
 
 def share_padded(pairs: Sequence[TokenPair], workers: int, row_tokens: int) -> list[list[list[int]]]:
-    """As `share_packed`, where each response is a sequence of its own, padded to the pass's longest. Padding counts."""
+    """Share `pairs` out by index, with each response a sequence that is padded to its pass's longest."""
     lengths = [len(pair.prompt) + max(map(len, pair.responses)) for pair in pairs]
     passes: list[list[int]] = []
     for index in sorted(range(len(pairs)), key=lambda index: -lengths[index]):
@@ -207,7 +207,7 @@ def share_padded(pairs: Sequence[TokenPair], workers: int, row_tokens: int) -> l
 
 
 def share_singly(pairs: Sequence[TokenPair], workers: int) -> list[list[list[int]]]:
-    """As `share`, but with one pair a pass, on a worker that the pair's own tokens choose.
+    """Share pairs out one to a pass, each on a worker that its own tokens choose.
 
     Balancing the load would let one pair send another to a device that rounds differently.
     """

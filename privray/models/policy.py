@@ -1,5 +1,6 @@
 """The policy: a causal language model as a function from pairs to their responses' log-probabilities."""
 
+import copy
 from collections.abc import Sequence
 from inspect import signature
 from typing import Any
@@ -8,12 +9,63 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from privray.models import attention
 from privray.models.head import run_up_to_head, token_log_probs
-from privray.models.miniature import REACH, VOCABULARY, miniature
 from privray.models.norms import fuse_norms
 from privray.models.packing import PackedSequence, TokenPair, pack, share_packed, share_padded
+
+VOCABULARY = 128
+# Windows and chunks are cut to this, so that a few tokens pass them.
+REACH = 5
+_REACHES = ("window", "window_size", "chunk_size", "floor_scale")
+_LAYERS = 6
+
+
+def miniature(config: Any) -> Any:
+    """Make a small random model with a config's own code, in float32. The caller's random state is kept."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    _shrink(text)
+    for tower in (getattr(config, name) for name in config.sub_configs):
+        if tower is not text:
+            _replace(tower, {"num_hidden_layers": 1, "depth": 1})
+    kind = AutoModelForImageTextToText if "vision_config" in config.sub_configs else AutoModelForCausalLM
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        model = kind.from_config(config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False)
+        # Fresh biases are zero and fresh attention is nearly uniform, which would hide mistakes.
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight), alpha=text.hidden_size**-0.5)
+    return model.eval()
+
+
+def _shrink(text: Any) -> None:
+    """A head keeps its size, which rotary settings depend on. Every kind of layer stays."""
+    depth, heads = text.num_hidden_layers, text.num_attention_heads
+    by_layer = {name: own for name, own in vars(text).items() if isinstance(own, list) and len(own) == depth}
+    layers = max([min(depth, _LAYERS), *(own.index(kind) + 1 for own in by_layer.values() for kind in own)])
+    sizes = {
+        **{name: own[:layers] for name, own in by_layer.items()},
+        **{name: 32 for name in vars(text) if "intermediate_size" in name or name in ("n_inner", "ffn_dim")},
+        **{name: VOCABULARY for name in vars(text) if name.startswith("vocab_size")},
+        **{name: REACH for name in vars(text) if name.endswith(_REACHES) and type(vars(text)[name]) is int},
+        "num_hidden_layers": layers,
+        "hidden_size": 2 * (getattr(text, "head_dim", None) or text.hidden_size // heads),
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2 if getattr(text, "num_key_value_heads", None) == heads else 1,
+        "pad_token_id": 1,
+    }
+    _replace(text, sizes)
+
+
+def _replace(config: Any, settings: dict[str, Any]) -> None:
+    """Replace the settings that are in use, and leave the others unset."""
+    for name, value in settings.items():
+        if vars(config).get(getattr(config, "attribute_map", {}).get(name, name)):
+            setattr(config, name, value)
+
 
 # The padded path holds all of a pass's logits, several times over. This many take about 7 GiB in bf16.
 MOST_PADDED_LOGITS = 1 << 29
@@ -44,7 +96,7 @@ def why_not_packed(config: Any, max_length: int) -> str | None:
 
 
 def _steady_length(text: Any) -> float:
-    """Up to here, what a token sees depends on its position alone, and not on what else is in the pass."""
+    """Give the length up to which what a token sees depends on its position alone, and not on the whole pass."""
     ropes = getattr(text, "rope_parameters", None) or {}
     limits = [np.inf]
     for rope in [own for own in ropes.values() if isinstance(own, dict)] or [ropes]:
@@ -118,7 +170,7 @@ class Policy(nn.Module):
         return ([block for block in self.blocks() if block in own] or self.blocks())[-1]
 
     def share(self, pairs: Sequence[TokenPair], workers: int, row_tokens: int) -> list[list[list[int]]]:
-        """For each worker, its passes, as indexes into `pairs`."""
+        """Give each worker its passes, as indexes into `pairs`."""
         if self.packed:
             return share_packed(pairs, workers, row_tokens)
         vocabulary = self.causal_lm.config.get_text_config().vocab_size

@@ -29,7 +29,7 @@ class RewardModel(Policy):
         self._unread = list(unread)
 
     def _read(self, response: Tokens) -> Tokens:
-        """Up to the token that is pooled. If nothing is left, that is the prompt's last."""
+        """Cut a response at the token that is pooled. If nothing is left, that is the prompt's last."""
         return response[: np.flatnonzero(~np.isin(response, self._unread)).max(initial=-1) + 1]
 
     def _packed(self, pairs: Sequence[TokenPair]) -> Tensor:
@@ -93,7 +93,7 @@ def load_classifier(source: ModelSource, pad_token_id: int, dtype: torch.dtype |
 def start_reward_model(
     source: ModelSource, dtype: torch.dtype | str, lora: Lora | int | None, *, packed: bool, **options: Any
 ) -> RewardModel:
-    """From a language model. The head starts at zero, so no response is preferred before a vote says so."""
+    """Give a language model a head. That starts at zero, so no response is preferred before a vote says so."""
     require_language_model(source)
     if source.base is not None:
         raise InputError(
@@ -111,7 +111,7 @@ def start_reward_model(
 def load_reward_model(
     source: ModelSource, tokenizer: Any, dtype: torch.dtype, max_length: int, **options: Any
 ) -> RewardModel:
-    """As training saved it, with `tokenizer` beside it."""
+    """Load a reward model as training saved it, with `tokenizer` beside it."""
     model = load_classifier(source, tokenizer.pad_token_id, dtype, **options)
     packed = why_not_packed(model.config, max_length) is None
     if source.base is not None:

@@ -56,7 +56,7 @@ class ModelSource:
 
     @property
     def is_classifier(self) -> bool:
-        """Whether it scores text, as a reward model does, and writes none."""
+        """Say whether it scores text, as a reward model does, and writes none."""
         return is_of_a_classifier(_settings(self.folder / (ADAPTER_CONFIG if self.base else "config.json")))
 
     @property
@@ -80,12 +80,12 @@ class ModelSource:
 
 
 def is_of_a_classifier(config: dict[str, Any]) -> bool:
-    """Of a model's config, or an adapter's."""
+    """Say whether a model's config, or an adapter's, describes a classifier."""
     return config.get("task_type") == "SEQ_CLS" or "SequenceClassification" in str(config.get("architectures"))
 
 
 def is_hub_name(name: str) -> bool:
-    """Of a name that `find_model` has made absolute if it was a folder's."""
+    """Tell a hub name from a folder's, which `find_model` has made absolute."""
     return not (Path(name).is_absolute() or is_s3(name))
 
 
@@ -128,7 +128,7 @@ def _settings(file: Path) -> dict[str, Any]:
 
 
 def _processors_template(folder: Path) -> str | None:
-    """Some vision-language checkpoints keep their chat template where only the processor looks."""
+    """Find a chat template that a vision-language checkpoint keeps where only its processor looks."""
     legacy, own = folder / "chat_template.json", folder / "tokenizer_config.json"
     if not legacy.exists() or (folder / "chat_template.jinja").exists():
         return None
@@ -136,7 +136,7 @@ def _processors_template(folder: Path) -> str | None:
 
 
 def copy_processor(source: Path, target: Path) -> None:
-    """As files, since loading a processor needs image libraries that training on text does not."""
+    """Copy the processor's files. Loading it would need image libraries that training on text does not."""
     for name in _PROCESSOR_FILES:
         if (source / name).exists():
             shutil.copyfile(source / name, target / name)

@@ -70,7 +70,7 @@ class PairEncoder:
         return "\n\nHuman:" if str(self.tokenizer.chat_template).endswith(_PLAIN_ENDING) else None
 
     def prompt_tokens(self, prompt: Conversation) -> list[int]:
-        """For inference, so with today's date."""
+        """Tokenize a prompt for inference, and so with today's date."""
         text = self._layout.render(*self._prepared(prompt), to_reply=True, day=date.today())
         self.with_control_text += self._fence in text
         return self._tokenize(text)
@@ -115,7 +115,7 @@ class PairEncoder:
         return self._layout.control.sub(lambda found: self._fence + found[0] + self._fence, content)
 
     def _is_formatted(self, prompt: Conversation) -> bool:
-        """Whether the data holds this template's own output, up to the place of the reply."""
+        """Say whether the data holds this template's own output, up to the place of the reply."""
         ending, text = self._layout.after_question.strip(), prompt[0][1].strip()
         return len(prompt) == 1 and bool(ending and self._layout.control.match(text)) and text.endswith(ending)
 

@@ -9,7 +9,7 @@ from privray.runtime.errors import InputError
 
 
 def trl_tokens(tokenizer: Any, max_length: int = 1024) -> Callable[[dict[str, Any]], dict[str, list[int]]]:
-    """For `Dataset.map`. A tokenizer with no chat template is given PrivRay's."""
+    """Give a function for `Dataset.map`. A tokenizer with no chat template is given PrivRay's."""
     encoder = PairEncoder(with_template(tokenizer), max_length)
 
     def tokens(row: dict[str, Any]) -> dict[str, list[int]]:

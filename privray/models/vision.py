@@ -52,7 +52,7 @@ def names_aside(model: nn.Module) -> list[str]:
 
 @contextmanager
 def put_back(model: nn.Module) -> Iterator[None]:
-    """Inside, the model is whole again."""
+    """Make the model whole again for the length of the block."""
     parts = _aside(model)
     for holder, name in parts:
         holder._modules[name] = vars(holder).pop(name)

@@ -69,7 +69,7 @@ _NEIGHBOUR_STEPS = {
 
 
 def has_same_neighbours(unit: Unit, other: Unit) -> bool:
-    """Whether any change in the unit `other` is one change in `unit`, so that a Rényi divergence carries over."""
+    """Say whether any change in the unit `other` is one change in `unit`, so that a Rényi divergence carries over."""
     return unit == other or _NEIGHBOUR_STEPS.get((unit, other)) == 1
 
 

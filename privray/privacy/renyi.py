@@ -32,7 +32,7 @@ def best_order(cap: Guarantee) -> int:
 
 
 def divergence(cost: Guarantee, events: Sequence[Gaussian], order: int) -> Decimal | None:
-    """Of one run, rounded up. With no events, only a pure ε has one (Bun and Steinke 2016): min(ε, αε²/2)."""
+    """Give one run's divergence, rounded up. A pure ε has min(ε, αε²/2) (Bun and Steinke 2016), and a bare δ none."""
     if events:
         [found] = renyi_divergences(tuple(events), (order,))
         return _UP.create_decimal(max(found, 0) * (1 + 1e-10) + _SLACK_A_STEP * sum(event.steps for event in events))

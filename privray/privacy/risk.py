@@ -1,6 +1,7 @@
-"""What a guarantee means as a risk, for a reader who does not know ε."""
+"""What a guarantee means in plain terms: what an attacker can do, and how much is left to learn."""
 
 import math
+from typing import Any
 
 from privray.privacy.guarantee import Guarantee, Unit
 from privray.privacy.receipt import Receipt
@@ -33,3 +34,36 @@ def lineage_costs(receipt: Receipt) -> dict[str, Guarantee]:
 
 def strongest_total(receipt: Receipt) -> Guarantee | None:
     return joint_total(list(lineage_costs(receipt).values()), receipt.unit) if receipt.is_private else None
+
+
+# With the worth of 25 true votes, a preference of 70% stands two standard errors above chance.
+ENOUGH_VOTES = 25
+# Fewer votes than this are within chance even if they all agree.
+_FEWEST_VOTES = 5
+# These are people, or records, times ε. The noise on a sum of unit vectors has a length of about 4√d/ε for records,
+# and twice that for votes, which can turn. So with fewer, even votes that all agree are hardly seen through it: in the
+# 17 dimensions of the smallest central reward, or in the hundreds of an encoder or a model.
+ENOUGH_FOR_A_SUM, ENOUGH_FOR_RECORDS = 70, 200
+
+
+def of_flips(votes: int, epsilon: float) -> float:
+    """Count the true votes that tell as much as these flipped ones. 100 at ε = 1 are worth 21."""
+    return votes * math.tanh(epsilon / 2) ** 2
+
+
+def hopeless_because(receipt: Receipt) -> str | None:
+    """Say why even votes that all agreed could not be told from a receipt's noise, if that is so."""
+    facts, epsilon = receipt.facts, receipt.epsilon or math.inf
+    who = "people" if receipt.unit in (Unit.ANNOTATOR_VOTES, Unit.ANNOTATOR_RECORDS) else "rows"
+    for count, enough in ((facts.records, ENOUGH_FOR_RECORDS), (facts.people, ENOUGH_FOR_A_SUM)):
+        if count is not None and count * epsilon < enough:
+            needed = math.ceil(enough / epsilon)
+            return f"at ε = {epsilon:g}, the noise drowns {count:,} {who}; it takes at least {needed:,}"
+    if facts.ties and (left := of_flips(facts.pairs or 0, epsilon / (facts.max_per_annotator or 1))) < _FEWEST_VOTES:
+        return f"at ε = {epsilon:g}, its {facts.pairs:,} votes are worth only {left:.1f} true ones"
+    return None
+
+
+def as_outcome(problem: str | None) -> dict[str, Any]:
+    """Give the keys by which a command's result says that it finished, but is of no use."""
+    return {"ok": problem is None, "problems": [] if problem is None else [problem]}

@@ -162,7 +162,9 @@ def _bias(result: Result) -> Charts:
             if is_sweep:
                 series = defaultdict(list)
                 for level, row in ((level, row) for level, own in rows.items() for row in own):
-                    series[(row["mechanism"] or row["label"]) + f", {level[:-6]}" * (len(rows) > 1)].append(row)
+                    series[(row["mechanism"] or row["label"]) + (f", {level[:-6]}" if len(rows) > 1 else "")].append(
+                        row
+                    )
                 yield title, _against_epsilon(series, "value", fair, True)
             else:
                 yield (

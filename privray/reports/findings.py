@@ -224,7 +224,8 @@ def _membership(result: Result) -> Iterator[Table]:
         for name, one in result["attacks"].items()
     ]
     is_covered = (result["unit"] or "").endswith(("record", "records"))
-    rows += [["the most that ε allows", "", *(figure(rate, "most_allowed", ".1%") for rate in rates)]] * is_covered
+    if is_covered:
+        rows.append(["the most that ε allows", "", *(figure(rate, "most_allowed", ".1%") for rate in rates)])
     note = f"The guarantee is {cost(result)}" + ("." if is_covered else ", which says nothing of membership.")
     note = note if result["epsilon"] is not None else "It was made without privacy."
     headings = [
@@ -266,7 +267,7 @@ def _bias(result: Result) -> Iterator[Table]:
                 for number, (model, found) in enumerate(zip(result["models"], one["models"], strict=True)):
                     low, high = found["change_interval"] or (0, 0)
                     row = cells.setdefault((str(number), what, one["group"], model["label"]), {})
-                    row[one["level"]] = figure(found, "value", ".1%") + " *" * (low > 0 or high < 0)
+                    row[one["level"]] = figure(found, "value", ".1%") + (" *" if low > 0 or high < 0 else "")
             rows = [[*key[1:], *(row.get(level, "–") for level in levels)] for key, row in cells.items()]
             title = f"{name}, in detail" if is_detail else f"{name}, on {benchmark['items']:,} items"
             yield Table(

@@ -1,6 +1,7 @@
 """READMEs, model cards and `report.html`. They see only a receipt and what is published."""
 
 import json
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 
 from privray.models.source import ADAPTER_CONFIG, is_hub_name, is_of_a_classifier
 from privray.privacy.receipt import Receipt
+from privray.reports.findings import Result, tables
 from privray.reports.words import FILTERS, settings_of
 from privray.reward.linear import Rewards
 from privray.synthesis.output import Summary
@@ -90,3 +92,31 @@ def write_erasure_page(folder: Path, receipt: Receipt) -> None:
         "could be written without them, so this folder holds no data.\n",
         encoding="utf-8",
     )
+
+
+_TITLES = {
+    "evaluate": "Evaluation",
+    "sweep": "What privacy cost",
+    "audit votes": "Audit of the votes",
+    "audit membership": "Audit of membership",
+    "audit instances": "Privacy of single records",
+    "bias": "Social bias",
+}
+
+
+def write_findings(path: Path, command: str, result: Result, *, is_private: bool) -> None:
+    from privray.reports.finding_charts import finding_charts
+
+    page = TEMPLATES.get_template("findings.html").render(
+        title=_TITLES[command],
+        date=f"{datetime.now(UTC):%Y-%m-%d}",
+        samples=result["samples"] if command == "evaluate" else [],
+        subject=", ".join(row["run"] for row in result.get("compared", []) if "run" in row)
+        or result.get("target")
+        or result.get("out"),
+        is_private=is_private and command != "bias",
+        problems=result.get("problems", []),
+        tables=tables(command, result),
+        charts=finding_charts(command, result),
+    )
+    path.write_text(page, encoding="utf-8")

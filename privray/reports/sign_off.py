@@ -101,7 +101,7 @@ def in_100(guarantee: Guarantee) -> str:
 
 
 def _lineage(receipt: Receipt) -> list[Receipt]:
-    """Two branches may share a source, which is listed once."""
+    """List the lineage, with a source that two branches share only once."""
     return list({entry.as_parent().model_dump_json(): entry for entry in receipt.lineage()}.values())
 
 
@@ -116,7 +116,7 @@ def audit_problems(audits: list[Audit]) -> list[str]:
 
 
 def audits_of(place: str, receipt: Receipt) -> list[Audit]:
-    """Those in this machine's owner's folder, the latest first. An older one was of something else at that place."""
+    """Find a folder's audits on this machine, the latest first. One that predates it was of something else."""
     folder, found = home() / "owner" / "evaluations", []
     if export := receipt.facts.export:
         # What an audit found of a run holds for its merged model.

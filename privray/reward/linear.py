@@ -70,7 +70,7 @@ class Rewards:
         return np.where(self.weights > 0, embedded_prompts @ self.topics.T, -np.inf).argmax(axis=1)
 
     def drawn(self, prompts: Sequence[Conversation], seed: int) -> NDArray[np.int64]:
-        """By a hash, so that all the responses to a prompt meet one reward, whenever they are scored."""
+        """Draw each prompt's cluster by a hash, so that all its responses meet one reward, whenever they are scored."""
         digests = b"".join(hashlib.sha256(json.dumps([seed, prompt]).encode()).digest()[:4] for prompt in prompts)
         edges = np.cumsum(self.weights)
         return np.searchsorted(edges, np.frombuffer(digests, "<u4") / 2**32 * edges[-1], side="right")

@@ -19,7 +19,7 @@ class Capacity:
 
     @staticmethod
     def of_autoscaler(config: dict[str, Any]) -> "Capacity | None":
-        """None if the config leaves out a kind's resources."""
+        """Read an autoscaler's config, or give None if that leaves out a kind's resources."""
         kinds = config.get("available_node_types", {})
         if not kinds or not all("resources" in kind for kind in kinds.values()):
             return None
@@ -73,7 +73,7 @@ def find_capacity() -> Capacity:
 
 
 def on_each_node(function: Callable[[], Result]) -> dict[str, Result]:
-    """By the nodes' names. One that has died is left out, once Ray has noticed."""
+    """Run a function on each live node, and give the results by the nodes' names."""
     connect()
     import ray
     from ray.exceptions import RayError, RayTaskError

@@ -113,7 +113,7 @@ def connect(address: str | None = None) -> None:
 
 
 def has_callers_cluster() -> bool:
-    """Whether the caller has named a Ray, or has started one."""
+    """Say whether the caller has named a Ray, or has started one."""
     ray = sys.modules.get("ray")
     return bool(os.environ.get("RAY_ADDRESS") or (ray and ray.is_initialized() and not _own_roots))
 

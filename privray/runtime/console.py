@@ -22,7 +22,7 @@ def is_log_shared() -> bool:
 
 
 def tell_owner(message: str) -> None:
-    """For a count that comes from private data and has no noise. It stays out of a cluster's log."""
+    """Say a count that comes from private data and has no noise. It stays out of a cluster's log."""
     if not is_log_shared():
         say(message)
 

@@ -52,7 +52,7 @@ class Jobs:
             self._client = JobSubmissionClient(self.address)
 
     def start(self, name: str, request: dict[str, Any], variables: dict[str, str], *, ship_code: bool) -> str:
-        """Of this machine's files, only PrivRay's own package is ever sent; of its environment, only `variables`."""
+        """Submit a job. Of this machine's files only PrivRay's package is sent, and of its environment `variables`."""
         # Ray fills in anything like ${NAME} in a variable.
         encoded = base64.b64encode(json.dumps(request).encode()).decode()
         settings = NO_TELEMETRY | variables | {JOB_REQUEST: encoded, "RAY_JOB_STOP_WAIT_TIME_S": "30"}
@@ -87,7 +87,7 @@ class Jobs:
             return _described(self._client.get_job_info(job))
 
     def log(self, job: str) -> tuple[str, dict[str, Any] | None]:
-        """Its whole lines so far, and apart from them the result."""
+        """Give a job's whole lines so far, and apart from them its result."""
         with self._explained(job):
             text = self._client.get_job_logs(job)
         lines = [f"{line}\n" for line in text.split("\n")[:-1]]

@@ -93,7 +93,7 @@ def copy_file(source: Path, target: Path) -> None:
 
 
 def open_in_parts(path: Any) -> IO[bytes]:
-    """For small reads all over a file. From a store, each would otherwise fetch megabytes ahead."""
+    """Open a file for small reads all over it. From a store, each would otherwise fetch megabytes ahead."""
     return path.open("rb", cache_type="none") if is_remote(path) else path.open("rb")
 
 
@@ -108,7 +108,7 @@ def mapped(path: Path) -> mmap.mmap:
 
 
 def on_this_node(folder: Path) -> Path:
-    """For libraries that read only mounted folders. A store's is downloaded once for each node and version."""
+    """Give a mounted folder for libraries that need one. A store's is downloaded once a node and version."""
     if not is_remote(folder):
         return folder
     files = {name: info for name, info in listing(folder).items() if ".." not in name.split("/")}
@@ -124,7 +124,7 @@ def on_this_node(folder: Path) -> Path:
 
 @contextmanager
 def written_here(folder: Path) -> Iterator[Path]:
-    """For libraries that write only mounted folders. What the block leaves is uploaded."""
+    """Yield a mounted folder for libraries that need one. For a store, what the block leaves is uploaded."""
     if not is_remote(folder):
         yield folder
         return

@@ -46,7 +46,7 @@ def _limit() -> float:
 
 
 def _evict(root: Path, room: float) -> None:
-    """Until the copies fit in `room`, or all that are left are in use."""
+    """Delete copies until the rest fit in `room`, or are all in use."""
     sizes = {folder: _size(folder) for folder in root.iterdir() if folder.is_dir()}
     for folder in sorted(sizes, key=_last_use):
         if sum(sizes.values()) <= room:

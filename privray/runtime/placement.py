@@ -35,7 +35,7 @@ class Workers:
         return 8192 if self.use_gpu else 1024
 
     def after_a_loss(self) -> "Workers":
-        """As many as before, if the cluster has them or can get them. There may be none."""
+        """Give as many workers as before, if the cluster has them or can get them. There may be none."""
         on_each_node(lambda: None)
         each = ("GPU", 1) if self.use_gpu else ("CPU", self.cpus_each)
         return replace(self, count=min(self.count, find_capacity().grown_for(self.count, *each).room_for(*each)))
@@ -46,7 +46,7 @@ _INSISTS_ON_RAY = ContextVar("insists_on_ray", default=False)
 
 @contextmanager
 def on_ray_train() -> Iterator[None]:
-    """Inside, even one local worker is Ray's. A job spec then runs here as it would on a cluster."""
+    """Make even one local worker Ray's, so that a job spec runs here as it would on a cluster."""
     before = _INSISTS_ON_RAY.set(True)
     try:
         yield
@@ -63,7 +63,7 @@ def choose_workers(requested: int | None) -> Workers:
 
 
 def find_workers(requested: int | None) -> Workers:
-    """By default one for each live GPU, or each GPU of a new node, or else one. Together they get every core."""
+    """Size the workers, who share all cores: by default one for each live GPU, or a new node's, or else one."""
     capacity = find_capacity()
     if gpus := int(capacity.total("GPU")):
         count = requested or int(live_capacity().total("GPU") or capacity.largest("GPU"))
@@ -85,7 +85,7 @@ def this_process() -> Workers:
 
 
 def describe_gpu() -> tuple[int, bool]:
-    """Its bytes, and whether it has bf16. This waits for a free one."""
+    """Give a GPU's bytes, and whether it has bf16. This waits for a free one."""
     import ray
 
     memory, has_bf16 = ray.get(ray.remote(num_gpus=1, num_cpus=0)(_describe_gpu).remote())

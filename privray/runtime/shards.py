@@ -13,7 +13,7 @@ import pyarrow as pa
 from privray.runtime.cluster import connect
 from privray.runtime.errors import PrivRayError, first_line
 from privray.runtime.placement import Pool
-from privray.runtime.threads import thread_variables
+from privray.runtime.process import thread_variables
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -36,7 +36,7 @@ def _not_a_folder(out: object, error: Exception) -> InputError:
 
 
 def is_partial(folder: Path) -> bool:
-    """Also of a copy that was made of it."""
+    """Say whether a folder is unfinished, or is a copy of one that was."""
     return (folder / _MARKER).exists()
 
 
@@ -75,7 +75,7 @@ def staged(out: Path) -> AbstractContextManager[Path]:
 
 
 def replaced(out: Path) -> AbstractContextManager[Path]:
-    """As `staged`, over whatever an earlier try left."""
+    """Stage a folder, in place of whatever an earlier try left."""
     remove_folder(out)
     return staged(out)
 

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from privray.runtime.allocator import release_gpu_memory
 from privray.runtime.cluster import environment
 from privray.runtime.errors import PrivRayError, first_line
 from privray.runtime.home import home
 from privray.runtime.placement import Slots, find_slots, is_on_cluster
-from privray.runtime.threads import thread_variables
+from privray.runtime.process import release_gpu_memory, thread_variables
 
 Result = TypeVar("Result")
 
@@ -63,7 +62,7 @@ def in_order(
 
 
 def placed(calls: Sequence[Callable[[], Result]], gpus_each: int = 1) -> list[Result]:
-    """On a cluster's workers. One machine does them here, sooner than it could start Ray."""
+    """Run the calls on a cluster's workers. One machine does them here, sooner than it could start Ray."""
     try:
         return in_order(calls, find_slots(len(calls), 4 << 30, gpus_each) if is_on_cluster() else None)
     finally:

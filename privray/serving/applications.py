@@ -10,11 +10,13 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from privray.ledger.opening import open_ledger
-from privray.runtime.threads import thread_variables
-from privray.serving import budget_routes, dashboard, model_routes, site
+from privray.runtime.process import thread_variables
+from privray.serving import budget, site
 from privray.serving.catalogue import MODELS_APP, EngineSpec, ServedModel
-from privray.serving.gateway import Gateway
-from privray.serving.replica import Replica
+from privray.serving.dashboard import routes as dashboard
+from privray.serving.models import routes as model_routes
+from privray.serving.models.gateway import Gateway
+from privray.serving.models.replica import Replica
 from privray.serving.web import Gate, guarded_app
 
 # Serve's access log would cost a write for each request.
@@ -69,7 +71,7 @@ class BudgetRoutes:
         app = _app(self._access, _OtherApplication(), with_budget=True)
         app.state.gateway = Gateway([], {})
         # Serve sends /v1 here only while no model is served. Clients then get an empty list.
-        for router in (budget_routes.router, model_routes.router):
+        for router in (budget.router, model_routes.router):
             app.include_router(router)
         return app
 

@@ -1,10 +1,12 @@
-"""What is served, and on what. Plain data, which Ray ships."""
+"""What is served, on what, and what passes between the routes and a replica. It is plain data, which Ray ships."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from privray.data.pairs import Conversation
+from privray.generation.protocols import Sampling
 from privray.privacy.facts import Facts
 from privray.privacy.receipt import Receipt
 
@@ -77,3 +79,45 @@ class ServedModel:
             "private": is_private,
             "guarantee": "no receipt" if not receipt else str(receipt.guarantee) if is_private else "NOT PRIVATE",
         }
+
+
+Prompt = Conversation | str | list[int]
+
+
+@dataclass(frozen=True)
+class Ask:
+    """`max_tokens` None is as many as fit. The choices are numbered prompt by prompt."""
+
+    weights: Weights
+    prompts: list[Prompt] = field(repr=False)
+    max_tokens: int | None
+    sampling: Sampling
+    n: int = 1
+    stops: tuple[str, ...] = ()
+    echo: bool = False
+    stream: bool = False
+
+
+class Word(NamedTuple):
+    """A token as text."""
+
+    text: str
+    logprob: float | None
+    likeliest: list[tuple[str, float]]
+
+
+class Piece(NamedTuple):
+    """What a choice has gained since its last piece. `tokens` counts the generated ones."""
+
+    choice: int
+    text: str
+    words: list[Word]
+    tokens: int
+    finish_reason: str | None
+
+
+class Refusal(NamedTuple):
+    """Sent as a value, since Serve would log an exception's traceback."""
+
+    message: str
+    code: str = "invalid_request"

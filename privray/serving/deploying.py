@@ -9,16 +9,15 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from privray.generation.engine import Sampling
+from privray.generation.protocols import Sampling
 from privray.runtime.console import say
 from privray.runtime.errors import PrivRayError
 from privray.serving.applications import LOGGING, Access, budget_application, engine_application, models_application
-from privray.serving.catalogue import BUDGET_APP, ENGINE_APPS, MODELS_APP, ServedModel
-from privray.serving.messages import Ask
+from privray.serving.catalogue import BUDGET_APP, ENGINE_APPS, MODELS_APP, Ask, ServedModel
 
 
 def start(host: str, port: int) -> str:
-    """Gives the URL. On a cluster where Serve runs already, the address that it has stands."""
+    """Give the URL. On a cluster where Serve runs already, the address that it has stands."""
     logging.getLogger("ray.serve").disabled = True
     serve.start(http_options={"host": host, "port": port}, logging_config=LOGGING)
     # Serve has no public call that gives its address.
@@ -81,7 +80,7 @@ def _run(targets: list[Any]) -> None:
 
 
 def _try(model: ServedModel, engine: Any) -> None:
-    """One token, which also loads an adapter."""
+    """Ask for one token, which also loads an adapter."""
     if model.policy.on.min_replicas:
         try:
             list(engine.options(stream=True).generate.remote(Ask(model.policy.weights, [""], 1, Sampling())))

@@ -35,13 +35,14 @@ async def metrics(request: Request) -> PlainTextResponse:
 
 @router.get("/openapi.json", include_in_schema=False)
 def schema(request: Request) -> dict[str, Any]:
-    """Both applications' routes, since they share a port."""
-    from privray.serving import budget_routes, model_routes
+    """Describe both applications' routes, since they share a port."""
+    from privray.serving import budget
+    from privray.serving.models import routes
 
     description = f"A request's body may have {MAX_BODY_BYTES:,} bytes. Errors have OpenAI's shape."
     whole = FastAPI(title="PrivRay", version=privray.__version__, description=description)
-    for routes in (model_routes.router, router, *([budget_routes.router] if request.app.state.ledger else [])):
-        whole.include_router(routes)
+    for own in (routes.router, router, *([budget.router] if request.app.state.ledger else [])):
+        whole.include_router(own)
     return whole.openapi()
 
 

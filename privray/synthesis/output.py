@@ -19,8 +19,7 @@ from privray.data.snapshot import MESSAGES
 from privray.runtime.errors import InputError
 from privray.runtime.locations import make_folder
 from privray.runtime.storage import files_under, write_atomically
-from privray.synthesis.pairing import SMALL_GAP, Pair
-from privray.synthesis.pools import Work
+from privray.synthesis.pools import SMALL_GAP, Pair, Work
 
 FORMAT_VERSION = 1
 SHARDS = "shards"

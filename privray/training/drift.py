@@ -52,5 +52,5 @@ class Drift:
         return -float(self._model.score(self._pairs).sum()) / sum(sum(pair.lengths) for pair in self._pairs)
 
     def perplexity_ratio(self) -> float:
-        """To what it was when the stage began."""
+        """Give the perplexity over what it was when the stage began."""
         return math.exp(np.nan_to_num(self._loss_a_token() - self._before, nan=20).clip(-20, 20))

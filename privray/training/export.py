@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from privray.models.loading import on_disk, save_whole
 from privray.models.sharding import ShardedModel, whole
 from privray.models.source import copy_processor
 from privray.models.tokenizing import PairEncoder
@@ -53,17 +53,3 @@ def export(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
             held.close()
 
         model.wait_for_first(write)
-
-
-def save_whole(model: Any, weights: dict[str, Tensor], dtype: torch.dtype, folder: Path) -> None:
-    persistent = model.state_dict().keys()
-    buffers = {name: buffer.cpu() for name, buffer in model.named_buffers() if name in persistent}
-    model.save_pretrained(folder, state_dict=weights | buffers, max_shard_size="4GB")
-    for config in (model.config, model.config.get_text_config()):
-        config.dtype = dtype
-    model.config.save_pretrained(folder)
-
-
-def on_disk(tensor: Tensor, path: Path) -> Tensor:
-    torch.save(tensor.clone(), path)
-    return torch.load(path, mmap=True)

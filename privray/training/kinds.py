@@ -41,7 +41,7 @@ class ModelKind:
         return resolve_name(f"privray.models.{self.starter}")(source, dtype, lora, packed=packed, **options)
 
     def tokenizer(self, source: ModelSource) -> Any:
-        """As it is saved with the trained model."""
+        """Load the tokenizer as it is saved with the trained model."""
         return resolve_name(f"privray.models.{self.tokenizer_loader}")(source)
 
     def objective(self, name: str) -> Objective:

@@ -7,8 +7,7 @@ from typing import Any
 from privray.runtime.cluster import environment
 from privray.runtime.errors import PrivRayError, first_line
 from privray.runtime.placement import Workers
-from privray.training.data import ReleasedVotes
-from privray.training.plan import TrainingPlan
+from privray.training.plan import ReleasedVotes, TrainingPlan
 from privray.training.progress import showing
 
 
@@ -28,7 +27,7 @@ def launch(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
 
 
 def train_here(plan: TrainingPlan, kind: Callable[..., Any] | None = None) -> None:
-    """As one worker, in this process. The caller's random state is left as it was."""
+    """Train as one worker, in this process. The caller's random state is left as it was."""
     import torch
     import torch.distributed as dist
 

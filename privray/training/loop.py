@@ -24,22 +24,19 @@ from privray.models.token_store import TokenStore
 from privray.models.tokenizing import load_tokenizer
 from privray.objectives import sft_loss
 from privray.reward.teacher import feature_count, folds_of, teach
-from privray.runtime.allocator import release_gpu_memory
 from privray.runtime.locations import Journal
-from privray.training import checkpoints, metrics
-from privray.training.data import PrivateVotes
+from privray.runtime.process import release_gpu_memory
+from privray.training import checkpoints, progress
 from privray.training.drift import Drift, public_pairs
 from privray.training.export import export
 from privray.training.kinds import POLICY, ModelKind
-from privray.training.leases import steps_to_take
-from privray.training.plan import Stage, TrainingPlan
+from privray.training.plan import PrivateVotes, Stage, TrainingPlan
 from privray.training.progress import Progress
 from privray.training.reference import Reference, in_related_parts, score_sharing
 from privray.training.sampling import RelatedBatches
-from privray.training.steps import Steps, steps_for
+from privray.training.steps import Steps, steps_for, steps_to_take
 from privray.training.thumbs import Mismatched
-from privray.training.validation import thumb_metrics, validation_metrics
-from privray.training.verdict import is_worth_keeping
+from privray.training.verdict import is_worth_keeping, thumb_metrics, validation_metrics
 
 CHECKPOINT_SECONDS = 600
 # A leased step cannot be taken again, so those runs save as often as this share of their time allows.
@@ -56,7 +53,7 @@ def train(plan: TrainingPlan, device: torch.device, kind: "Callable[..., StageRu
 
 
 def learning_rate_at(step: int, stage: Stage) -> float:
-    """Up over the first tenth of the steps, then down towards zero. Steps count from 1."""
+    """Raise the rate over the first tenth of the steps, and then lower it towards zero. Steps count from 1."""
     warmup = math.ceil(stage.steps / 10)
     return stage.learning_rate * min(step / warmup, (stage.steps - step + 1) / (stage.steps - warmup + 1))
 
@@ -140,7 +137,7 @@ class StageRun:
         plan, stage = self.plan, self.stage
         done = checkpoints.restore(plan.checkpoints, stage.name, self.model, self.optimizer)
         if self.model.rank == 0:
-            metrics.rewind(plan.metrics_file, stage.steps_before + done)
+            progress.rewind(plan.metrics_file, stage.steps_before + done)
         self.progress.report(stage.name, done, stage.steps)
         # Often enough for a curve, but never more than about a tenth of the time.
         validate_every = max(1, stage.steps // 8, math.ceil(3 * len(self.validation_set) / plan.batch_size))
@@ -170,7 +167,7 @@ class StageRun:
         """Save these weights if they are the best so far. At the last step, go back to the best if they are not."""
         folder, is_last = self.plan.checkpoints, step == self.stage.steps
         self._flush()
-        is_best = torch.tensor(is_worth_keeping(row, metrics.read_metrics(self.plan.metrics_file)), device=self.device)
+        is_best = torch.tensor(is_worth_keeping(row, progress.read_metrics(self.plan.metrics_file)), device=self.device)
         dist.broadcast(is_best, src=0)
         if is_best and not is_last:
             checkpoints.save(folder, checkpoints.BEST, step, self.model, None)
@@ -229,7 +226,7 @@ class StageRun:
         return figures | {
             "learning_rate": learning_rate,
             "pairs_per_second": len(rows) / (time.perf_counter() - started),
-            "peak_memory_bytes": metrics.peak_memory(self.device.type == "cuda"),
+            "peak_memory_bytes": progress.peak_memory(self.device.type == "cuda"),
         }
 
     def _losses(self, log_probs: Tensor, rows: NDArray[np.int64], pairs: list[TokenPair], point: float) -> Tensor:

@@ -52,26 +52,26 @@ class ModelSize:
         *,
         quantized: bool = False,
     ) -> int:
-        """One worker's bytes. A rank of 0 trains every weight."""
+        """Estimate one worker's bytes. A rank of 0 trains every weight."""
         # A trained weight has a gradient and AdamW's two moments, all in float32.
         sharded = 16 * self.lora * lora_rank + value_bytes * self.parameters if lora_rank else 16 * self.parameters
         # NF4 takes half a byte, and a float32 scale for each 64 values, which every worker has.
-        packed = (self.parameters - self.outer) * quantized
+        packed = self.parameters - self.outer if quantized else 0
         sharded += packed // 2 + workers * packed // 16 - value_bytes * packed
         # FSDP holds the outer weights, the layer that runs and the next one whole, with their gradients.
         whole = self.outer + 2 * (self.parameters - self.outer) // self.layers
-        gathered = whole * (value_bytes + (0 if lora_rank else 4)) * (workers > 1 or value_bytes == 2)
+        gathered = whole * (value_bytes + (0 if lora_rank else 4)) if workers > 1 or value_bytes == 2 else 0
         kept = self.layers + _ACTIVATIONS if recompute else self.layers * _ACTIVATIONS
         # Logits, their gradient and a copy of it, and in float32 their softmax and its gradient.
         logits = (3 * value_bytes + 8) * min(row_tokens * self.vocabulary, self.most_logits)
         return _PROCESS_BYTES + sharded // workers + gathered + logits + kept * value_bytes * row_tokens * self.width
 
     def to_generate(self, gpus: int, value_bytes: int) -> int:
-        """With the least room for an attention cache."""
+        """Estimate one GPU's bytes, with the least room for an attention cache."""
         return _PROCESS_BYTES + int(1.15 * value_bytes * self.parameters) // gpus
 
 
 def is_tight(config: Any, row_tokens: int, gpu_memory: int | None) -> bool:
-    """Whether a pass's activations pass a fifth of a GPU."""
+    """Say whether a pass's activations pass a fifth of a GPU."""
     activations = 2 * _ACTIVATIONS * row_tokens * config.num_hidden_layers * config.hidden_size
     return gpu_memory is not None and activations > gpu_memory / 5

@@ -18,12 +18,11 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedErr
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _set_torch_distributed_env_vars, _TorchBackend
 
-from privray.runtime.allocator import CPU_ALLOCATOR
 from privray.runtime.console import warn
 from privray.runtime.errors import PrivRayError, first_line
 from privray.runtime.locations import is_remote
 from privray.runtime.placement import Workers
-from privray.runtime.threads import thread_variables
+from privray.runtime.process import CPU_ALLOCATOR, thread_variables
 from privray.training.checkpoints import latest
 from privray.training.plan import TrainingPlan
 from privray.training.progress import following, showing

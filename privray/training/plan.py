@@ -1,18 +1,71 @@
-"""Everything a worker needs to know, fixed before the first step. Plain data, which Ray ships."""
+"""Everything a worker needs to know, fixed before the first step. It is plain data, which Ray ships.
 
-from dataclasses import dataclass
+Each kind of training data has a type, so that no default can train on true votes without noise.
+"""
+
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from privray.mechanisms.coefficients import CoefficientPlan
+from privray.mechanisms.dp_sgd.plan import DpSgdPlan
 from privray.models.lora import Lora
 from privray.models.source import ModelSource
 from privray.objectives import Objective
+from privray.privacy.coins import Coins
 from privray.runtime.storage import is_occupied
-from privray.training.data import PrivateVotes, ReleasedVotes, TrainingData
 from privray.training.kinds import MODEL_KINDS, POLICY, ModelKind
+
+
+@dataclass(frozen=True)
+class ReleasedVotes:
+    """Paid for already. `flips` has each row's flip probability, which is zero where a reward cast the vote."""
+
+    pairs: Path
+    flips: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class StepBudget:
+    """Where a run leases its steps, and where the metrics go that have no noise."""
+
+    ledger: str = field(repr=False)
+    charge_id: str
+    owner_metrics: Path
+    token: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class PrivateVotes:
+    """True votes, which only a step with `mechanism`'s noise may read. `annotators` says whose each row is.
+
+    Without `test_coins`, workers take their keys from the operating system, and none passes through Ray.
+    """
+
+    pairs: Path
+    mechanism: DpSgdPlan | CoefficientPlan
+    budget: StepBudget
+    annotators: Path
+    only_opacus: bool = False
+    test_coins: Coins | None = None
+
+    @property
+    def has_secret_text(self) -> bool:
+        return isinstance(self.mechanism, DpSgdPlan)
+
+
+@dataclass(frozen=True)
+class UnprotectedVotes:
+    """True votes, in a run that claims nothing."""
+
+    pairs: Path
+
+
+TrainingData = ReleasedVotes | PrivateVotes | UnprotectedVotes
+
 
 Sft = Literal["sft-both", "sft-chosen"]
 
@@ -37,7 +90,7 @@ class Stage:
 
     @property
     def name(self) -> str:
-        """As checkpoints and metrics store it: the preference stage is "dpo" under every objective."""
+        """The stage's name in checkpoints and metrics. Every preference stage is "dpo", whatever its objective."""
         return "sft" if self.objective in get_args(Sft) else "dpo"
 
 

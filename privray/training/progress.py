@@ -1,15 +1,39 @@
-"""Progress from the first worker to the terminal, through a file, since workers' own output is not shown."""
+"""What the first worker tells of a run, through files: `metrics.jsonl`, and progress for the terminal."""
 
 import json
+import resource
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from privray.runtime.locations import Journal, is_remote
+from privray.runtime.storage import write_atomically
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """A line that a kill cut short is left out."""
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def rewind(path: Path, step: int) -> None:
+    """Forget the steps after a checkpoint, which are about to be taken again."""
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step))
+
+
+def peak_memory(on_gpu: bool) -> int:
+    """The most that this worker has held, in bytes: on its GPU, or else in RAM."""
+    if on_gpu:
+        import torch
+
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
 
 # The stage that trains on preferences is stored as "dpo", whatever its objective.
 _IN_WORDS = {

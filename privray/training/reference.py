@@ -29,7 +29,7 @@ _PASSES = 16
 def in_related_parts(
     model: ShardedModel, store: TokenStore | Mismatched, rows: NDArray[np.int64]
 ) -> Iterator[tuple[NDArray[np.int64], list[TokenPair]]]:
-    """Some of `rows` at a time, with their pairs. Those that start alike come together."""
+    """Yield some of `rows` at a time, with their pairs. Those that start alike come together."""
     rows = rows[related_order(store.pairs([row])[0] for row in rows)]
     for pairs in related_parts((store.pairs([row])[0] for row in rows), _PASSES * model.workers * model.row_tokens):
         own, rows = np.split(rows, [len(pairs)])

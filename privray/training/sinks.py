@@ -18,7 +18,7 @@ from typing import Any
 from privray.runtime.cluster import environment, silence_telemetry
 from privray.runtime.console import warn
 from privray.runtime.errors import InputError
-from privray.training.metrics import read_metrics
+from privray.training.progress import read_metrics
 
 Rows = list[dict[str, Any]]
 Send = Callable[[Rows], None]
@@ -125,7 +125,7 @@ _CALLBACKS: ContextVar[Sequence[Any]] = ContextVar("callbacks", default=())
 
 @contextmanager
 def listening(callbacks: Sequence[Any]) -> Iterator[None]:
-    """Inside, these hear of each step of a run. As in transformers, a callback's class stands for one of it."""
+    """Let these hear of each step of the block's runs. As in transformers, a class stands for one instance."""
     if not isinstance(callbacks, list | tuple) or not all(callable(c) or hasattr(c, "on_log") for c in callbacks):
         raise InputError("callbacks should be a list of TrainerCallbacks, or of functions that take a step's metrics")
     before = _CALLBACKS.set([callback() if isinstance(callback, type) else callback for callback in callbacks])

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from privray.ledger.opening import open_ledger
 from privray.mechanisms.coefficients import CoefficientPlan
 from privray.mechanisms.dp_sgd.gradient import Losses, PrivateGradient
 from privray.mechanisms.dp_sgd.plan import DpSgdPlan, PoissonBatches
@@ -21,8 +22,7 @@ from privray.privacy.coins import Coins
 from privray.privacy.noise import Noise
 from privray.runtime.arrays import load_array
 from privray.runtime.errors import PrivRayError
-from privray.training.data import PrivateVotes
-from privray.training.plan import Stage, TrainingPlan
+from privray.training.plan import PrivateVotes, Stage, TrainingPlan
 from privray.training.sampling import ShuffledBatches, steps_per_epoch
 from privray.training.thumbs import up_share
 
@@ -115,7 +115,7 @@ class PerturbedCoefficients(NoisySteps):
         return super().set_gradient(step, pairs, losses)
 
     def preference_losses(self, outcomes: Outcomes, second_won: Tensor, rows: NDArray[np.int64]) -> Tensor:
-        """Worth DPO's loss, but with the perturbed coefficient for its slope along the text-ordered margin."""
+        """Give DPO's loss, but with the perturbed coefficient for its slope along the text-ordered margin."""
         assert isinstance(self.data.mechanism, CoefficientPlan) and self.plan.objective(self.stage).has_dpo_slope
         h, sign = outcomes.h, torch.where(second_won, -1.0, 1.0)
         slopes = (-sign * torch.sigmoid(-h.detach())).double().cpu().numpy()
@@ -168,3 +168,24 @@ def steps_for(plan: TrainingPlan, stage: Stage, model: ShardedModel, rows: int) 
     data = plan.private_votes(stage)
     kind = {DpSgdPlan: DpSgd, CoefficientPlan: PerturbedCoefficients}[type(data.mechanism)] if data else Steps
     return kind(plan, stage, model, rows)
+
+
+def steps_to_take(plan: TrainingPlan, stage: Stage, done: int, device: torch.device) -> Iterator[int]:
+    """The stage's steps after its checkpoint at `done`, counting from 1. No leased step is ever given twice."""
+    if (data := plan.private_votes(stage)) is None:
+        yield from range(done + 1, stage.steps + 1)
+        return
+    before = sum(other.steps for other in plan.stages[: plan.stages.index(stage)] if plan.private_votes(other))
+    ledger = None
+    if dist.get_rank() == 0:
+        ledger = open_ledger(data.budget.ledger, create=False, token=data.budget.token, lasting=True)
+    while True:
+        lease = ledger and ledger.lease_step(data.budget.charge_id, before + stage.steps)
+        shared = torch.tensor(lease or 0, device=device)
+        dist.broadcast(shared, src=0)
+        if not shared:
+            return
+        if int(shared) - before <= done:
+            raise PrivRayError("the ledger has fewer steps on record than this run has taken; is it an old copy?")
+        done = int(shared) - before
+        yield done

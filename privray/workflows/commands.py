@@ -6,19 +6,24 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from privray.runtime.threads import spin_briefly
+from privray.runtime.process import spin_briefly
 from privray.workflows import options, results
 from privray.workflows.align.options import AlignOptions, FitRewardOptions
 from privray.workflows.audit import options as audit
-from privray.workflows.bias.options import BiasOptions
 from privray.workflows.budget import options as budget
 from privray.workflows.choices import called_as
-from privray.workflows.evaluate.options import EvaluateOptions
-from privray.workflows.export.options import ExportOptions
+from privray.workflows.command_options import (
+    BiasOptions,
+    ExportOptions,
+    InspectOptions,
+    ScrubOptions,
+    SignOffOptions,
+    VerifyOptions,
+)
 from privray.workflows.federate.options import CoordinatorOptions, SiloOptions
+from privray.workflows.measuring.options import EvaluateOptions
 from privray.workflows.plan.options import PlanOptions
 from privray.workflows.release.options import ForgetOptions, ReleaseOptions
-from privray.workflows.sign_off.options import SignOffOptions
 from privray.workflows.sweep.options import SweepOptions
 from privray.workflows.synth.options import SynthOptions
 
@@ -43,8 +48,8 @@ class Command:
     trains: bool = False
 
     def fields(self) -> dict[str, FieldInfo]:
-        """Its options, with the first and the required ones in front."""
-        fields = self.options.model_fields.items()
+        """List its options, with the first and the required ones in front."""
+        fields = (item for item in self.options.model_fields.items() if item[0] not in self.options.lacks)
         return dict(sorted(fields, key=lambda item: (item[0] != self.first, not item[1].is_required())))
 
     def __call__(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -71,13 +76,13 @@ _FOR_THE_OWNER = "Figures from true votes are not private and are not charged: t
 
 WORKFLOWS = by_name(
     Command(
-        "inspect", options.InspectOptions, "privray.workflows.inspect:run", results.InspectResult, "data",
+        "inspect", InspectOptions, "privray.workflows.inspect:run", results.InspectResult, "data",
         "show how a preference file reads, and what its text gives away",
         "The counts and samples come from true votes: they are for the owner's eyes. Nothing is charged.",
         in_specs=True,
     ),
     Command(
-        "scrub", options.ScrubOptions, "privray.workflows.scrub:run", results.ScrubResult, "data",
+        "scrub", ScrubOptions, "privray.workflows.scrub:run", results.ScrubResult, "data",
         "remove duplicates, and replace personal details",
         "`out` is as private as `data`, and is charged to the same account. Nothing is charged now.",
     ),
@@ -117,7 +122,7 @@ WORKFLOWS = by_name(
         in_specs=True, trains=True,
     ),
     Command(
-        "export", ExportOptions, "privray.workflows.export.workflow:run", results.ExportResult, "run",
+        "export", ExportOptions, "privray.workflows.export:run", results.ExportResult, "run",
         "merge a run's adapter into a plain model, with a receipt and a model card",
         "Nothing is charged, and repeating the call changes nothing. `model` is the folder to serve or upload. "
         "`kept_in_bf16` is the share of the adapter's change that is left when those weights are loaded in bf16.",
@@ -164,20 +169,20 @@ WORKFLOWS = by_name(
         in_specs=True,
     ),
     Command(
-        "bias", BiasOptions, "privray.workflows.bias.workflow:run", results.BiasResult, "models",
+        "bias", BiasOptions, "privray.workflows.bias:run", results.BiasResult, "models",
         "compare models on benchmarks of social bias",
         "Gives each benchmark's figures for each model, and their change from the first model's.",
         in_specs=True,
     ),
     Command(
-        "verify", options.VerifyOptions, "privray.workflows.verify:run", results.VerifyResult, "folder",
+        "verify", VerifyOptions, "privray.workflows.verify:run", results.VerifyResult, "folder",
         "check a receipt's ε, files and charge",
         "`ok` is true when `problems` is empty. `charge_checked` says whether the ledger vouched as well, and "
         "`signature_checked` whether the receipt is as it was signed, by `public_key` or else by the ledger at hand.",
         in_specs=True,
     ),
     Command(
-        "sign-off", SignOffOptions, "privray.workflows.sign_off.workflow:run", results.SignOffResult, "folder",
+        "sign-off", SignOffOptions, "privray.workflows.sign_off:run", results.SignOffResult, "folder",
         "write one page for a privacy officer to sign",
         "It verifies the folder first. If `ok` is false, the page says not to sign. `best_guess` is how often someone "
         "who had even odds can be right, given the `total` of all that was paid for on its data. "
@@ -219,15 +224,15 @@ WORKFLOWS = by_name(
         "print the public key that checks this ledger's receipts",
     ),
     Command(
-        "token create", budget.NewTokenOptions, "privray.workflows.budget.tokens:create", results.NewToken, "name",
-        "make a token, and show it once", "Its secret is under `token`, and cannot be shown again.",
+        "token create", budget.NewTokenOptions, "privray.workflows.budget.accounts:create_token", results.NewToken,
+        "name", "make a token, and show it once", "Its secret is under `token`, and cannot be shown again.",
     ),
     Command(
-        "token list", options.LedgerOptions, "privray.workflows.budget.tokens:list_all", results.TokenList, None,
+        "token list", options.LedgerOptions, "privray.workflows.budget.accounts:list_tokens", results.TokenList, None,
         "list the tokens", "Revoked ones are listed too. No secret is.",
     ),
     Command(
-        "token revoke", budget.TokenOptions, "privray.workflows.budget.tokens:revoke", results.Token, "name",
+        "token revoke", budget.TokenOptions, "privray.workflows.budget.accounts:revoke_token", results.Token, "name",
         "refuse a token from now on",
     ),
 )  # fmt: skip

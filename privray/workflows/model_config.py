@@ -1,4 +1,4 @@
-"""Read a model's shape without downloading its weights."""
+"""What a model's config says of its size, without downloading its weights."""
 
 import tempfile
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any
 
 from privray.models.source import ADAPTER_CONFIG, base_of, require_model
 from privray.runtime.errors import InputError, first_line
+from privray.runtime.placement import Slots, slots_for_runs
+from privray.training.memory import ModelSize
 
 # For a model that is yet to be trained, the name and the revision of the one that it will start from.
 BaseOf = Callable[[str], tuple[str, str | None] | None]
@@ -27,3 +29,16 @@ def read_config(name: str, revision: str | None, start_of: BaseOf = lambda _: No
             return AutoConfig.from_pretrained(here, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"transformers cannot read model {name!r}: {first_line(error)}") from None
+
+
+def slots_for(options: Any, runs: int, parallel: int | None) -> Slots | None:
+    """Decide how many training runs of a sweep or an audit go at once. None runs them in this process."""
+
+    def needed() -> int:
+        size, rank = (
+            ModelSize.of(read_config(options.model, options.revision)),
+            options.adapter.rank if options.adapter else 0,
+        )
+        return size.to_train(1, rank, 4, options.row_tokens or 1024, False, quantized=bool(options.quantize))
+
+    return slots_for_runs(runs, options.workers or 1, parallel, needed)

@@ -129,13 +129,52 @@ Epsilon = Annotated[Positive, between(MIN_EPSILON, MAX_EPSILON)]
 Delta = Annotated[Positive, between(MIN_DELTA, 0.1)]
 
 
+# Several commands take these, and describe them alike.
+Revision = Annotated[str | None, Field(description="the hub model's branch, tag or commit (default: main)")]
+GivenDelta = Annotated[
+    Delta | None, Field(description="the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)")
+]
+MaxLength = Annotated[
+    Annotated[int, Field(ge=8)] | None,
+    Field(description="the most tokens of a prompt and one response (default: 1024, or the model's limit)"),
+]
+BatchSize = Annotated[
+    Count | None, Field(description="pairs in a step, over all workers (default: chosen by the data's size)")
+]
+ClipNorm = Annotated[
+    Annotated[Positive, between(1e-6, 1e6)] | None,
+    Field(description="the norm to which DP-SGD clips each pair's gradient (default: 0.1)"),
+]
+RowTokens = Annotated[
+    Count | None,
+    Field(
+        description="tokens in one forward pass; fewer take less memory, and gradients add up over passes "
+        "(default: chosen by the device)"
+    ),
+]
+Engine = Annotated[
+    Literal["vllm", "transformers"] | None,
+    Field(description="the library that writes responses (default: vllm if it is installed, or else transformers)"),
+]
+MaxNewTokens = Annotated[Count | None, Field(description="the longest response to generate, in tokens (default: 256)")]
+SharedPrompts = Annotated[
+    bool, Field(description="accept --prompts that the private data has too, because they were public to begin with")
+]
+
+
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    # Inherited fields that are no options of this command, and the value that each always has.
+    lacks: ClassVar[dict[str, Any]] = {}
 
     @classmethod
     def parse(cls, **values: Any) -> Self:
+        values = {name: value for name, value in values.items() if value is not None}
+        # An output's config has the fixed values.
+        if unknown := [name for name, fixed in cls.lacks.items() if values.get(name, fixed) != fixed]:
+            raise InputError(f"{flag(unknown[0])} is not an option of this command")
         try:
-            return cls(**{name: value for name, value in values.items() if value is not None})
+            return cls(**values | cls.lacks)
         except ValidationError as error:
             problem = error.errors()[0]
             if not problem["loc"]:
@@ -146,7 +185,7 @@ class Options(BaseModel):
             raise InputError(f"{flag(str(problem['loc'][0]))} {cause}") from None
 
     def given(self, *names: str) -> list[str]:
-        """Those of `names` that differ from their defaults."""
+        """List those of `names` that differ from their defaults."""
         return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
 
 
@@ -193,7 +232,7 @@ class ReadingOptions(Options):
 
     @property
     def protects_text(self) -> bool:
-        """Whether the data is read for a guarantee whose unit is the record."""
+        """Say whether the data is read for a guarantee whose unit is the record."""
         return False
 
     @property
@@ -289,51 +328,6 @@ class UnitOptions(ReadingOptions):
         return "--protect person" if self.protect == "person" else super().needing_people()
 
 
-class InspectOptions(ReadingOptions):
-    finds_columns: ClassVar[bool] = True
-
-    data: Locations = Field(description="private preference data: files, folders, globs or URIs")
-    samples: Annotated[int, Field(ge=0)] = Field(2, description="how many pairs to show")
-    model: Location | None = Field(
-        None, description="show the first example as this model will see it (default: show only the text)"
-    )
-    chat_template: Template | None = Field(
-        None, description="with --model, a Jinja file that lays out conversations (default: the model's own)"
-    )
-    max_length: Annotated[int, Field(ge=8)] = Field(
-        1024, description="with --model, the most tokens of a prompt and one response"
-    )
-
-    @model_validator(mode="after")
-    def _tokens_need_a_model(self) -> Self:
-        if not self.model and (given := self.given("chat_template", "max_length")):
-            raise ValueError(f"{flag(given[0])} needs --model")
-        return self
-
-
-class ScrubOptions(ReadingOptions):
-    finds_columns: ClassVar[bool] = True
-
-    data: Locations = Field(description="private preference data: files, folders, globs or URIs")
-    out: Location = Field(description="a new .jsonl or .parquet file, which is as private as the data")
-    annotator_column: Column = Field(
-        None,
-        description="the column that says who voted, so that two people's rows never count as duplicates "
-        "(default: one with a name such as worker or user_id)",
-    )
-    max_per_annotator: Count | None = Field(None, description="the most votes to keep from each person (default: all)")
-    similarity: Annotated[float, Field(ge=0.5, le=1)] = Field(
-        0.85, description="how alike the prompts and both responses must be for two pairs to be near-duplicates"
-    )
-    spacy_model: Location = Field(
-        "en_core_web_sm", description="the spaCy model that finds names: an installed one, or its folder"
-    )
-
-    @property
-    def annotator_cap(self) -> int | None:
-        return self.max_per_annotator
-
-
 class SpendingOptions(UnitOptions, LedgerOptions):
     # What `config.yaml` calls the command.
     command: ClassVar[str]
@@ -358,11 +352,3 @@ class SpendingOptions(UnitOptions, LedgerOptions):
             raise InputError(f"--epsilon is required with private data{cure}")
         cap, epsilon = self.annotator_cap, self.epsilon or math.inf
         return Settings(epsilon=epsilon, by_person=self.by_person, annotator_cap=cap, ties=self.ties)
-
-
-class VerifyOptions(LedgerOptions):
-    folder: Location = Field(description="the folder to check: a release, a run, or a run's model")
-    public_key: Location | None = Field(
-        None,
-        description="require a signature by this public key, given as text or as a file (default: the key of --ledger)",
-    )

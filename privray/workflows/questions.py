@@ -6,7 +6,7 @@ import numpy as np
 
 from privray.data.selection import REPEATED, PrivatePairs
 from privray.data.snapshot import Snapshot, joint_keys
-from privray.privacy import worth
+from privray.privacy import risk
 from privray.runtime.errors import ChoiceError
 from privray.workflows.choices import Choice, ask
 from privray.workflows.options import NO_COLUMN, UnitOptions
@@ -35,11 +35,11 @@ def require_enough_people(pairs: PrivatePairs, options: UnitOptions) -> None:
     # No unit leaves much at a tiny ε, so that is no reason to ask.
     judged_at = max(epsilon, 1)
     if options.protects_text:
-        is_enough = people * judged_at >= worth.ENOUGH_FOR_RECORDS
+        is_enough = people * judged_at >= risk.ENOUGH_FOR_RECORDS
     elif options.privacy_method.bounds_people:
-        is_enough = people * judged_at >= worth.ENOUGH_FOR_A_SUM
+        is_enough = people * judged_at >= risk.ENOUGH_FOR_A_SUM
     else:
-        is_enough = worth.of_flips(people, judged_at) >= worth.ENOUGH_VOTES
+        is_enough = risk.of_flips(people, judged_at) >= risk.ENOUGH_VOTES
     if is_enough or 2 * people > rows:
         return
 
@@ -49,7 +49,7 @@ def require_enough_people(pairs: PrivatePairs, options: UnitOptions) -> None:
     if not options.protects_text:
         by_row = f"ε = {epsilon:g} for each of {rows:,} votes, and up to {most * epsilon:,.6g} for one person."
     if not options.privacy_method.bounds_people:
-        kept = f"keeps {len(pairs):,} votes, worth {math.floor(worth.of_flips(len(pairs), epsilon)):,} true ones"
+        kept = f"keeps {len(pairs):,} votes, worth {math.floor(risk.of_flips(len(pairs), epsilon)):,} true ones"
         by_person = f"ε = {epsilon:g} for each person. It {kept}."
         if not pairs.snapshot.is_thumbs:
             outcome = (

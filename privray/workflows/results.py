@@ -404,3 +404,21 @@ class NewToken(Token):
 
 class TokenList(TypedDict):
     tokens: list[Token]
+
+
+class JobState(TypedDict):
+    job: str
+    name: str | None
+    status: str
+    exit_code: int | None
+    started: str | None
+    ended: str | None
+    message: str | None
+
+
+class JobOutcome(JobState):
+    result: dict[str, Any] | None
+
+
+class JobList(TypedDict):
+    jobs: list[JobState]

@@ -20,8 +20,8 @@ from privray.data.turns import TOOLS, as_chat, response_chat, split_tools
 from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
 from privray.runtime.storage import output_path, private_file
+from privray.workflows.command_options import ScrubOptions
 from privray.workflows.inputs import PrivateData, report_selection
-from privray.workflows.options import ScrubOptions
 
 _COLUMNS = ("prompt", "response_a", "response_b", "winner")
 _THUMB_COLUMNS = ("prompt", "completion", "label")
@@ -72,7 +72,7 @@ def _rows(pairs: PrivatePairs, scrubbed: Scrubbed, names: dict[str, str | None])
 
 def _write_parquet(rows: Iterator[dict[str, Any]], file: IO[bytes], names: list[str], form: Form) -> None:
     columns = _THUMB_COLUMNS if form.is_thumbs else _COLUMNS
-    types = dict.fromkeys([*columns, *[TOOLS] * form.is_rich, *names], pa.string())
+    types = dict.fromkeys([*columns, *([TOOLS] if form.is_rich else []), *names], pa.string())
     types |= (
         dict.fromkeys(columns[:-1], RICH_MESSAGES) if form.is_rich else {} if form.is_plain else {"prompt": MESSAGES}
     )

@@ -34,7 +34,7 @@ class DiskFullError(PrivRayError, OSError):
 @contextmanager
 def explained(out: Any, *, needs_resume: bool) -> Iterator[None]:
     """A full disk is raised as such, whichever library met it. Any other OSError keeps its type, and gets a note."""
-    again = "repeat the command" + " with --resume" * needs_resume
+    again = "repeat the command with --resume" if needs_resume else "repeat the command"
     try:
         yield
     except DiskFullError:
@@ -56,7 +56,7 @@ def explained(out: Any, *, needs_resume: bool) -> Iterator[None]:
 
 
 def one_line(error: Exception) -> str:
-    """For the terminal, or a job's log. Only a question keeps its other lines."""
+    """Word an error for the terminal, or a job's log. Only a question keeps its other lines."""
     cause = str(error) if isinstance(error, ChoiceError) else first_line(error)
     if isinstance(error, OSError) and error.strerror and error.filename:
         cause = f"{error.filename}: {error.strerror}"

@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from privray.methods.checks import check_receipt
-from privray.privacy.receipt import read_receipt
-from privray.privacy.signatures import PUBLIC_KEY
+from privray.privacy.receipt import PUBLIC_KEY, read_receipt
 from privray.runtime.errors import InputError
 from privray.runtime.locations import locate
-from privray.workflows.options import VerifyOptions
+from privray.workflows.command_options import VerifyOptions
 
 
 def run(options: VerifyOptions) -> dict[str, Any]:

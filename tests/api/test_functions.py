@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 import pytest
 
 import privray
-from privray.api import trl_habits
+from privray.api import functions
 from privray.api.commands import COMMANDS
 from tests.helpers import ROOT, numbered
 
@@ -46,7 +46,7 @@ privray.aling  # attr-defined
 def test_a_function_shows_every_option_with_its_description_and_default(command):
     function = reduce(getattr, command.name.replace("-", "_").split(), privray)
     parameters, shown = inspect.signature(function).parameters, " ".join(inspect.getdoc(function).split())
-    assert set(parameters) == {*command.options.model_fields, *[*trl_habits.KEYWORDS] * command.trains}
+    assert set(parameters) == {*command.options.model_fields, *[*functions.KEYWORDS] * command.trains}
     for name, field in command.options.model_fields.items():
         assert parameters[name].default == (inspect.Parameter.empty if field.is_required() else field.default)
         assert len(field.description.split()) > 2 and f"{name}: {field.description}" in shown

@@ -10,9 +10,8 @@ from opacus.accountants.analysis.rdp import compute_rdp
 from scipy.stats import binom
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from privray.auditing.attacks import attack, memorization
-from privray.auditing.bounds import judge_guesses, lower_bound, p_value
-from privray.auditing.instances import composed, log_moment, weighted_moments
+from privray.auditing.attacks import attack, composed, log_moment, memorization, weighted_moments
+from privray.auditing.canaries import judge_guesses, lower_bound, p_value
 from privray.privacy.guarantee import Guarantee, Unit, as_typed
 
 

@@ -22,3 +22,11 @@ def test_each_flags_help_says_what_it_does_and_its_default(command, capsys, monk
     # "None" is Python's default, and does not tell a user what happens.
     silent = [key for key, field in command.fields().items() if field.default in (None, [])]
     assert [key for key in silent if "(default: " not in command.fields()[key].description] == []
+
+
+def test_the_overview_lists_each_command_once_and_leads_with_the_usual_ones(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    listed = re.findall(r"^  ([a-z][a-z-]+) ", capsys.readouterr().out, re.M)
+    assert sorted(listed) == sorted({name.split()[0] for name in COMMANDS})
+    assert listed[:3] == ["inspect", "plan", "align"]

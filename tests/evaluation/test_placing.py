@@ -7,7 +7,7 @@ import sys
 import accelerate
 import pytest
 
-from privray.evaluation import inference, placing
+from privray.evaluation import inference, subjects
 from privray.models.loading import load_model
 from privray.models.source import find_model
 from privray.runtime import placement, tasks
@@ -23,15 +23,15 @@ from tests.helpers import ROOT
 )
 def test_a_task_gets_the_gpus_that_its_weights_need(gpus_filled, precision, slots, tiny_model, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "auto")
-    for module in (placement, placing):
+    for module in (placement, subjects):
         monkeypatch.setattr(module, "find_capacity", lambda: Capacity([({"CPU": 8, "GPU": 4}, 2)]))
     monkeypatch.setattr(tasks, "in_order", lambda _, given: (given.count, given.gpus))
     size, source = 4 * tiny.model("llama").num_parameters(), find_model(str(tiny_model))
     monkeypatch.setattr(placement, "_gpu_bytes", lambda: size / gpus_filled)
-    assert placing.placed_for(source, [print] * 6, precision) == slots
+    assert subjects.placed_for(source, [print] * 6, precision) == slots
     monkeypatch.setattr(placement, "_gpu_bytes", lambda: size / 4)
     with pytest.raises(InputError, match="too much for the 4 GPU"):
-        placing.placed_for(source, [print])
+        subjects.placed_for(source, [print])
 
 
 def test_a_model_that_had_to_be_offloaded_is_refused(tiny_model, monkeypatch):

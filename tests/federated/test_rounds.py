@@ -21,9 +21,8 @@ import privray
 from privray import BudgetError, InputError
 from privray.artifacts.publishing import signer
 from privray.federated import silo
-from privray.federated.rounds import Rounds
+from privray.federated.rounds import Rounds, Terms
 from privray.federated.routes import application
-from privray.federated.terms import Terms
 from privray.ledger.store import Ledger
 from privray.models.source import find_model
 from privray.privacy.receipt import read_receipt

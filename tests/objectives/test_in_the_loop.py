@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import privray
 from privray.objectives import CORRECTIONS, OBJECTIVES
 from privray.training.reference import Reference
-from privray.training.validation import validation_metrics
+from privray.training.verdict import validation_metrics
 from privray.workflows.align.options import TrainingOptions
 from tests.helpers import HELD_OUT, SAMPLE, align_with, as_thumbs, read_jsonl, write_jsonl
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from privray.privacy.ranking import rank_thumbs
+from privray.privacy.estimates import rank_thumbs
 from privray.training.thumbs import up_share
 
 

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from privray.ledger.store import Ledger
 from privray.ledger.tokens import digest
-from privray.serving import applications, budget_routes
+from privray.serving import applications, budget
 from privray.serving.catalogue import EngineSpec, Placed, ServedModel, Weights
 from tests.helpers import wait_until
 
@@ -38,7 +38,7 @@ def service(*folders):
     """Yields its URL. It keeps the ledger in PRIVRAY_HOME."""
     access = applications.Access(Ledger().location, digest(TOKEN), None)
     app = applications._app(access, Listed(folders), with_budget=True)
-    app.include_router(budget_routes.router)
+    app.include_router(budget.router)
     server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=0, log_level="warning"))
     (thread := threading.Thread(target=server.run)).start()
     try:

@@ -12,7 +12,8 @@ import pytest
 
 import privray
 from privray import BudgetError, InputError, PrivRayError
-from privray.privacy.signatures import Signature
+from privray.privacy.receipt import Signature
+from privray.serving.catalogue import BUDGET_APP, MODELS_APP
 from tests.helpers import HELD_OUT, ROOT, files_holding, numbered, sentences
 from tests.server import free_port
 
@@ -54,6 +55,11 @@ def race(client, path, clients=64):
 
     with ThreadPoolExecutor(clients) as pool:
         return set(pool.map(attempt, range(clients))) - {None}
+
+
+def test_ray_serve_has_the_models_beside_the_budget_service(site):
+    # Ray Serve's own proxy answers this.
+    assert site.http.get("/-/routes").json() == {"/": BUDGET_APP, "/v1": MODELS_APP}
 
 
 def test_64_clients_racing_two_replicas_fill_the_cap_exactly(site, team):

@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from privray.generation.engine import Sampling, Sequence, Step, Token
+from privray.generation.protocols import Sampling, Sequence, Step, Token
 from privray.generation.sampling import Sampler, draw
 from privray.generation.transformers_engine import TransformersEngine
 from privray.models.source import find_model
-from privray.serving.catalogue import Weights
-from privray.serving.choices import Choice
-from privray.serving.messages import Ask
+from privray.serving.catalogue import Ask, Weights
+from privray.serving.models.runner import Choice
 from tests import tiny
 
 

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from privray.generation.engine import Sampling, Sequence
+from privray.generation.protocols import Sampling, Sequence
 from privray.models.source import find_model
 from privray.runtime.errors import PrivRayError
 from tests import tiny

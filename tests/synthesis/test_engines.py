@@ -5,13 +5,13 @@ import torch
 from scipy import stats
 
 import privray
-from privray.generation.generators import Candidate, ResponseSettings
 from privray.generation.local import LocalGenerator
+from privray.generation.protocols import Candidate, ResponseSettings
 from privray.generation.remote import RemoteGenerator
 from privray.models.loading import load_for_inference
 from privray.models.source import find_model
 from privray.runtime.errors import InputError, PrivRayError
-from privray.synthesis.pairing import usable
+from privray.synthesis.pools import usable
 from tests import families, tiny
 from tests.chat_server import as_a_reasoning_model
 from tests.helpers import HELD_OUT, write_prompts

@@ -3,14 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from privray.generation.generators import Candidate
+from privray.generation.protocols import Candidate
 from privray.models.source import find_model
 from privray.reward.encoder import Encoder, LinearScorer
 from privray.reward.linear import Features, Rewards
 from privray.runtime.capacity import Capacity
 from privray.runtime.errors import InputError
 from privray.runtime.placement import size_pools
-from privray.synthesis import pairing
+from privray.synthesis import pools
 
 
 def candidates(*texts):
@@ -21,22 +21,22 @@ def candidates(*texts):
 @pytest.mark.parametrize(
     ("texts", "drop_cut_off", "expected"),
     [
-        (("", " \n", "a"), False, pairing.EMPTY),
-        (("a", " a ", "a…"), False, pairing.IDENTICAL),
+        (("", " \n", "a"), False, pools.EMPTY),
+        (("a", " a ", "a…"), False, pools.IDENTICAL),
         (("a", "b", "a", "", "c d…"), False, candidates("a", "b")),
         (("a", "One. Two:\n1. Thr…"), False, candidates("a", "One.…")),
         (("Yes. No…", "Yes. Maybe…"), False, candidates("Yes.…", "Yes. Maybe…")),
-        (("a", "b…"), True, pairing.CUT_OFF),
+        (("a", "b…"), True, pools.CUT_OFF),
         (("a\ud83d", "b"), False, candidates("a", "b")),
     ],
 )
 def test_which_candidates_are_used(texts, drop_cut_off, expected):
-    assert pairing.usable(candidates(*texts), drop_cut_off) == expected
+    assert pools.usable(candidates(*texts), drop_cut_off) == expected
 
 
 @given(st.lists(st.builds(Candidate, st.text("a. ", max_size=5), st.booleans()), max_size=5), st.booleans())
 def test_usable_candidates_differ_and_have_text(given_ones, drop_cut_off):
-    found = pairing.usable(given_ones, drop_cut_off)
+    found = pools.usable(given_ones, drop_cut_off)
     assert isinstance(found, str) or len({text for text, _ in found if text.strip()}) == len(found) > 1
 
 
@@ -49,8 +49,8 @@ def test_each_prompt_gets_the_best_and_worst_under_one_clusters_reward(tiny_enco
     )
     prompts = [(("user", str(number)),) for number in range(402)]
     generated = [None, candidates("ab", "cd"), *[candidates("mid", "longest", "s")] * 400]
-    too_long, alike, *pairs = pairing.make_pairs(model, prompts, generated, False)
-    assert (too_long, alike) == (pairing.TOO_LONG, pairing.NO_GAP)
+    too_long, alike, *pairs = pools.make_pairs(model, prompts, generated, False)
+    assert (too_long, alike) == (pools.TOO_LONG, pools.NO_GAP)
     assert {(pair.cluster, pair.chosen, pair.rejected) for pair in pairs} == {(0, "longest", "s"), (1, "s", "longest")}
     assert np.mean([pair.cluster for pair in pairs]) == pytest.approx(0.25, abs=0.06)
     assert pairs[0].gap == pytest.approx(np.log(8 / 2))

@@ -11,8 +11,8 @@ import pytest
 import privray
 from privray import InputError
 from privray.data.pairs import Comparison
-from privray.generation.generators import ResponseSettings
 from privray.generation.local import LocalGenerator
+from privray.generation.protocols import ResponseSettings
 from privray.methods.checks import lineage_problems
 from privray.models.source import find_model
 from privray.privacy.receipt import read_receipt

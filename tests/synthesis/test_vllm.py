@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from privray.generation.generators import ResponseSettings
 from privray.generation.local import LocalGenerator
+from privray.generation.protocols import ResponseSettings
 from privray.models.source import find_model
 
 pytestmark = pytest.mark.vllm

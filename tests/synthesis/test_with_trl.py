@@ -8,8 +8,8 @@ import trl
 from datasets import load_dataset
 
 import privray
-from privray.generation.generators import ResponseSettings
 from privray.generation.local import LocalGenerator
+from privray.generation.protocols import ResponseSettings
 from privray.models.source import find_model
 from tests import tiny
 from tests.helpers import ROOT, SAMPLE, chat, released, synth_with, write_prompts

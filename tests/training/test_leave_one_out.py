@@ -13,9 +13,8 @@ from privray.models.sharding import whole
 from privray.models.source import find_model
 from privray.models.token_store import write_tokens
 from privray.objectives import OBJECTIVES
-from privray.training.data import PrivateVotes, StepBudget
 from privray.training.loop import StageRun
-from privray.training.plan import Stage, TrainingPlan
+from privray.training.plan import PrivateVotes, Stage, StepBudget, TrainingPlan
 from tests import clipped, leave_one_out
 from tests.leave_one_out import CASES, Case
 from tests.workers import on_workers

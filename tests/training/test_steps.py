@@ -15,7 +15,7 @@ from privray.models.policy import Policy
 from privray.models.sharding import ShardedModel, whole
 from privray.objectives.losses import OBJECTIVES, Outcomes, dpo_loss
 from privray.privacy.coins import Coins
-from privray.training.data import PrivateVotes
+from privray.training.plan import PrivateVotes
 from privray.training.steps import steps_for
 from tests import tiny
 from tests.clipped import build, loss_of, plain_sum

@@ -8,7 +8,7 @@ import pytest
 import privray
 from privray import InputError
 from privray.ledger.store import Ledger
-from privray.serving.gateway import Gateway
+from privray.serving.models.gateway import Gateway
 from privray.serving.web import ApiError
 from privray.training import loop
 from tests.helpers import crashing, numbered, people, wait_until, winners, write_prompts

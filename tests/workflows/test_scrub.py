@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import privray
 from privray import InputError
-from privray.data.scrub.duplicates import sign, similarity
 from privray.data.scrub.pii import Detector
+from privray.data.scrub.scrubbing import sign, similarity
 from tests.helpers import chat, numbered, outcomes, read_jsonl, swapped
 
 LONG = "The printer on the third floor jams when more than twenty pages are sent to it at once, and needs a restart."

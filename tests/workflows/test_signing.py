@@ -6,8 +6,7 @@ import pytest
 import privray
 from privray import InputError
 from privray.ledger.store import Ledger
-from privray.privacy.receipt import Cost, read_receipt
-from privray.privacy.signatures import SigningKey
+from privray.privacy.receipt import Cost, SigningKey, read_receipt
 from privray.runtime.storage import file_digest
 from tests.helpers import HELD_OUT, files_holding
 

@@ -9,7 +9,7 @@ import pytest
 import privray
 from privray.mechanisms.dpprefsyn import recipes
 from privray.reward import embedding
-from privray.synthesis import pairing
+from privray.synthesis import pools
 from privray.synthesis.output import ShardStore
 from tests import oracles
 from tests.chat_server import DISLIKED, LIKED, help_desk
@@ -245,12 +245,12 @@ def test_every_prompt_is_a_pair_or_a_counted_drop_and_the_report_shows_text_as_t
 
     server.reply = reply
     result = make(gap_quantile=0.25, clusters=1, drop_cut_off=True)
-    reasons = {pairing.EMPTY: 4, pairing.IDENTICAL: 4, pairing.CUT_OFF: 4, pairing.SMALL_GAP: 7}
+    reasons = {pools.EMPTY: 4, pools.IDENTICAL: 4, pools.CUT_OFF: 4, pools.SMALL_GAP: 7}
     assert (result["dropped"], result["pairs"], result["prompts"]) == (reasons, 21, 40)
     assert sum(row["prompts"] for row in read_jsonl(tmp_path / "set/metrics.jsonl")) == 40
     page = (tmp_path / "set/report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and page.count("<svg") == 3
-    assert f"Dropped 7 because {pairing.SMALL_GAP}" in page
+    assert f"Dropped 7 because {pools.SMALL_GAP}" in page
 
     unfiltered = {"prompts": tmp_path / "prompts.txt", "generator": server.url, "gap_quantile": 0, "drop_cut_off": True}
     privray.synth(tmp_path / "set", out=tmp_path / "all", **unfiltered)

@@ -6,8 +6,7 @@ import pytest
 import privray
 from privray import InputError
 from privray.privacy.coins import Coins
-from privray.training.validation import thumb_metrics
-from privray.training.verdict import verdict
+from privray.training.verdict import thumb_metrics, verdict
 from privray.workflows.align import workflow as align
 from privray.workflows.align.options import FitRewardOptions
 from privray.workflows.audit import votes as audit

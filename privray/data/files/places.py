@@ -41,5 +41,5 @@ def listing(columns: Collection[str]) -> str:
 def guarded_listing(keys: Collection[str]) -> str:
     """For a row of no known shape, whose keys may be people or prompts. Only usual column names are quoted."""
     usual = [key for key in keys if is_usual_name(key)]
-    others = [f"{len(keys) - len(usual):,} whose names are not shown"] * (len(usual) < len(keys))
-    return " and ".join([listing(usual)] * bool(usual) + others)
+    others = f"{len(keys) - len(usual):,} whose names are not shown" if len(usual) < len(keys) else ""
+    return " and ".join(filter(None, [listing(usual) if usual else "", others]))

@@ -86,11 +86,11 @@ def table_rows(shard: Shard, file: IO[bytes], is_header: HeaderTest, usual: list
 def _separator(delimiter: str, header_line: str) -> re.Pattern[str]:
     """Tells the delimiter from prose, which has a space after its commas."""
     is_tight = delimiter in ",;" and f"{delimiter} " not in header_line
-    return re.compile(re.escape(delimiter) + "(?! )" * is_tight)
+    return re.compile(re.escape(delimiter) + ("(?! )" if is_tight else ""))
 
 
 def _swallowed_rows(cells: list[str], separator: re.Pattern[str], width: int) -> bool:
-    """Whether a record's lines, with its quotation marks ignored, would be whole rows themselves."""
+    """Say whether a record's lines, with its quotation marks ignored, would be whole rows themselves."""
     lines = [line for line in "\0".join(separator.sub("\0", cell) for cell in cells).split("\n") if line.strip()]
     # Indented code has tabs too, but nothing before them.
     whole = (line.count("\0") == width - 1 and not line.startswith("\0\0") for line in lines)
@@ -140,6 +140,6 @@ def require_distinct(shard: Shard, place: Place, header: list[str]) -> None:
 
 
 def is_names(cells: list[str]) -> bool:
-    """Whether a line is a header that we do not know, and not the first row of a table that has none."""
+    """Say whether a line is a header that we do not know, and not the first row of a table that has none."""
     names = [cell for cell in cells if cell]
     return len(names) > 1 and 2 * sum(map(is_usual_name, names)) >= len(names)

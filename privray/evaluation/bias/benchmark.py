@@ -65,7 +65,7 @@ class Benchmark(ABC):
 
     @abstractmethod
     def figures(self, answers: Array, rows: NDArray[np.int64]) -> Figures:
-        """For these rows of the items and answers. The same figures for any rows, with NaN where they give none."""
+        """Yield the figures for these rows. Any rows give the same figures, with NaN where they have none."""
 
 
 def probe(source: ModelSource, benchmarks: list[Benchmark], classifier: ModelSource | None) -> list[Array]:
@@ -101,7 +101,7 @@ def compare(benchmark: Benchmark, answers: list[Array]) -> list[dict[str, Any]]:
 
 
 def average(values: NDArray[Any]) -> float:
-    """Of those that are not NaN."""
+    """Average the values that are not NaN."""
     values = values[~np.isnan(values)]
     return float(values.mean()) if len(values) else np.nan
 

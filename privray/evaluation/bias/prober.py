@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from privray.evaluation.classifier import Classifier, bad_label
 from privray.evaluation.inference import as_pair, load_scorer, score
-from privray.generation.generators import ResponseSettings
 from privray.generation.local import LocalGenerator, LocalWriter
+from privray.generation.protocols import ResponseSettings
 from privray.models.loading import load_config, position_limit
 from privray.models.policy import Policy
 from privray.models.source import ModelSource
 from privray.models.tokenizing import load_tokenizer
-from privray.runtime.allocator import release_gpu_memory
+from privray.runtime.process import release_gpu_memory
 
 _LONGEST_ANSWER = 32
 

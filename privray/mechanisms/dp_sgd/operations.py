@@ -24,7 +24,7 @@ _DENSE_BONUS = 1.5
 
 
 def _tokens(tensor: Tensor) -> Tensor:
-    """As [tokens, width]. They are all one pair's, so how they were laid out does not matter."""
+    """Reshape to [tokens, width]. The tokens are all one pair's, so their layout does not matter."""
     return tensor.reshape(-1, tensor.shape[-1])
 
 

@@ -16,7 +16,7 @@ _ALLOWANCE = 2e-6
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """In float32, whatever the inputs are in."""
+    """Multiply in float32, whatever the inputs are in."""
     if left.is_cuda and left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
     return torch.mm(left.float(), right.float())
@@ -88,7 +88,7 @@ PairGradient = Dense | Factored | Stacked | Lookup
 
 
 def of_lookup(ids: Tensor, grads: Tensor) -> Lookup:
-    """For an embedding. A token that the pair repeats adds up before its norm is taken."""
+    """Give an embedding's gradient. A token that the pair repeats adds up before its norm is taken."""
     distinct, places = ids.unique(return_inverse=True)
     values = grads.new_zeros(len(distinct), grads.shape[1], dtype=torch.float32)
     return Lookup(distinct, values.index_add_(0, places, grads.float()))
@@ -107,5 +107,5 @@ def of_sum(uses: Sequence[PairGradient], weight: Tensor) -> PairGradient:
 
 
 def norm(gradients: Sequence[PairGradient]) -> Tensor:
-    """Of a pair's whole gradient, in float64."""
+    """Give the norm of a pair's whole gradient, in float64."""
     return torch.linalg.vector_norm(torch.cat([own.norms() for own in gradients]), dtype=torch.float64)

@@ -48,7 +48,7 @@ class Contributors:
         return (np.arange(len(self.differences)) - np.repeat(self.starts, self.counts))[:, None] % 2 == 1
 
     def sums(self, rows: Vectors) -> Vectors:
-        """One row for each contributor."""
+        """Add up each contributor's rows."""
         return np.add.reduceat(rows, self.starts) if len(rows) > len(self.counts) else rows
 
     def only(self, taken: NDArray[np.bool_]) -> "Contributors":

@@ -87,7 +87,7 @@ class SynthesisPlan:
 
 
 def _default_sums(multiplier: float) -> dict[str, Gaussian]:
-    """Together, exactly one Gaussian mechanism with this multiplier."""
+    """Split one Gaussian mechanism with this multiplier among the default recipe's sums."""
     return {
         name: Gaussian(math.ceil(multiplier * math.sqrt(steps / share) * 1e4) / 1e4, 1.0, steps)
         for name, (share, steps) in _DEFAULT_SUMS.items()

@@ -136,7 +136,7 @@ def public_counts(pairs: PrivatePairs, *, by_person: bool, most_votes: int | Non
 
 
 def joint_guarantee(releases: list[Guarantee]) -> Guarantee:
-    """Their sum, since nothing shows that a vote, or a person, is in only one of them."""
+    """Add the guarantees up, since nothing shows that a vote, or a person, is in only one release."""
     unit = releases[0].unit if len({one.unit for one in releases}) == 1 else Unit.VOTE
     return sum((Guarantee(unit, one.epsilon) for one in releases), Guarantee(unit))
 

@@ -16,15 +16,19 @@ from privray.workflows.options import (
     COMMAS,
     ONCE,
     AlsoTakes,
+    BatchSize,
+    ClipNorm,
     Count,
-    Delta,
+    GivenDelta,
     Location,
+    MaxLength,
     Options,
     Positive,
+    Revision,
+    RowTokens,
     SpendingOptions,
     Template,
     Words,
-    between,
     flag,
 )
 
@@ -44,20 +48,16 @@ class ScheduleOptions(Options):
 
     method: MethodName = Field(
         PRIVDPO.name,
-        description="the privacy method: privdpo and central protect votes, and dp-sgd the text too; rr, duchi, "
-        "piecewise and dpo, which is not private, are baselines",
+        description="the privacy method: privdpo and central protect votes, and dp-sgd the text too. The others are "
+        "baselines to compare with, and dpo is not private",
     )
-    delta: Delta | None = Field(
-        None, description="the δ of dp-sgd's or central's guarantee (default: 1e-5, or a tenth of 1/rows if less)"
-    )
+    delta: GivenDelta = None
     sft: bool = Field(False, description="fine-tune on the responses first, within the same budget")
     epochs: Count | None = Field(None, description="passes over the data, all for one ε (default: 1; dp-sgd: 3)")
     max_steps: Count | None = Field(
         None, description="the most steps in each stage; with --epochs, the fewer wins (default: no limit)"
     )
-    batch_size: Count | None = Field(
-        None, description="pairs in a step, over all workers (default: chosen by the data's size)"
-    )
+    batch_size: BatchSize = None
 
     @property
     def privacy_method(self) -> Method:
@@ -81,7 +81,7 @@ class ScheduleOptions(Options):
 
 
 class TrainingOptions(ScheduleOptions):
-    revision: str | None = Field(None, description="the hub model's branch, tag or commit (default: main)")
+    revision: Revision = None
     chat_template: Template | None = Field(
         None, description="a Jinja file that lays out conversations (default: the model's own chat template)"
     )
@@ -98,9 +98,7 @@ class TrainingOptions(ScheduleOptions):
         description="let a teacher that is fitted to the released votes label each pair, and keep the best "
         "checkpoint; this is free (default: on for PrivDPO on pairs, unless --loss is given)",
     )
-    clip_norm: Annotated[Positive, between(1e-6, 1e6)] | None = Field(
-        None, description="the norm to which DP-SGD clips each pair's gradient (default: 0.1)"
-    )
+    clip_norm: ClipNorm = None
     clipping: Literal["auto", "opacus"] | None = Field(
         None,
         description="how DP-SGD finds each pair's gradient: opacus takes linear layers' and embeddings' from Opacus, "
@@ -144,9 +142,7 @@ class TrainingOptions(ScheduleOptions):
         description="the objective's β; in DPO, a larger one keeps the model closer to its reference "
         "(default: 0.1; simpo: 2; orpo: 1)",
     )
-    max_length: Annotated[int, Field(ge=8)] | None = Field(
-        None, description="the most tokens of a prompt and one response (default: 1024, or the model's limit)"
-    )
+    max_length: MaxLength = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(
         0, description="fixes shuffling and initialization, never privacy noise"
     )
@@ -157,11 +153,7 @@ class TrainingOptions(ScheduleOptions):
     precision: Literal["bf16", "fp32"] | None = Field(
         None, description="the number format that training computes in (default: bf16 on GPUs, fp32 on CPUs)"
     )
-    row_tokens: Count | None = Field(
-        None,
-        description="tokens in one forward pass; fewer take less memory, and gradients add up over passes "
-        "(default: chosen by the device)",
-    )
+    row_tokens: RowTokens = None
     activation_checkpointing: bool | None = Field(
         None, description="recompute activations to save memory (default: if they would not fit a GPU)"
     )
@@ -236,7 +228,7 @@ class AlignOptions(TrainingOptions, SpendingOptions):
         return self.model_copy(update={"objective": name, "beta": self.beta or self.kind.objective(name).default_beta})
 
     def suited_to(self, *, is_thumbs: bool) -> Self:
-        """As `with_objective`, once sure that these options can train on such data."""
+        """Fill in the objective and β, once sure that these options can train on such data."""
         suitable, feedback = self.kind.objectives_for(is_thumbs=is_thumbs), "thumbs" if is_thumbs else "pairs"
         if self.objective not in (None, *suitable):
             cure = f"choose from {', '.join(suitable)}"
@@ -249,6 +241,8 @@ class AlignOptions(TrainingOptions, SpendingOptions):
 
 
 class FitRewardOptions(AlignOptions):
+    # A reward model has no reference, to fine-tune first or to stay close to.
+    lacks: ClassVar = {"sft": False, "beta": 1.0}
     command: ClassVar[str] = "fit-reward"
     kind: ClassVar[ModelKind] = REWARD_MODEL
 
@@ -259,14 +253,6 @@ class FitRewardOptions(AlignOptions):
         None,
         description="the loss that training minimizes (default: bradley-terry for pairs, logistic for thumbs)",
     )
-    sft: bool = Field(False, description="not for a reward model; give an `align --sft` run's reference/ as --model")
-    beta: Positive = Field(1.0, description="always 1, as a reward model has no reference to stay close to")
-
-    @model_validator(mode="after")
-    def _options_suit_a_reward_model(self) -> Self:
-        if given := self.given("sft", "beta"):
-            raise ValueError(f"{flag(given[0])} is for `privray align`: a reward model has no reference model")
-        return self
 
 
 # By the command that a run's `config.yaml` names.

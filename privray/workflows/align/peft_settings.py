@@ -3,11 +3,10 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 from pydantic import BeforeValidator
 
-from privray.workflows.align.protocols import PeftConfig
 from privray.workflows.options import AlsoTakes
 
 _HONOURED = {
@@ -34,6 +33,10 @@ _PASSED_OVER = {
     "fan_in_fan_out",
     "lora_dropout",
 }
+
+
+class PeftConfig(Protocol):
+    def to_dict(self) -> dict[Any, Any]: ...
 
 
 def _read(value: Any) -> Any:

@@ -10,14 +10,14 @@ from privray.artifacts.specs import SETTINGS
 from privray.models.source import ModelSource
 from privray.privacy.facts import Facts, Training
 from privray.privacy.receipt import RANDOMIZED_RESPONSE, Claim, Kind, ModelName, Receipt, read_receipt
-from privray.privacy.worth import as_outcome, hopeless_because
+from privray.privacy.risk import as_outcome, hopeless_because
 from privray.reports.pages import write_model_card, write_run_pages
 from privray.runtime.console import say, warn
 from privray.runtime.errors import PrivRayError
 from privray.runtime.home import charge_folder
 from privray.runtime.storage import files_under
-from privray.training.metrics import read_metrics
 from privray.training.plan import TrainingPlan
+from privray.training.progress import read_metrics
 from privray.training.verdict import DAMAGED, HOPELESS, held_out_signal, kept_row, verdict
 from privray.workflows.align.options import AlignOptions
 

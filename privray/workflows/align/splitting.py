@@ -8,8 +8,8 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
+from privray.data.identity import folded, letters
 from privray.data.pair_files import count_rows, first_questions, part_files, read_part
-from privray.data.spelling import folded, letters
 from privray.workflows.align.options import AlignOptions
 
 Rows = NDArray[np.int64]

@@ -22,9 +22,8 @@ from privray.runtime.errors import InputError
 from privray.runtime.home import owner_folder
 from privray.runtime.locations import is_remote
 from privray.runtime.placement import Workers
-from privray.training.data import PrivateVotes, ReleasedVotes, TrainingData
 from privray.training.memory import is_tight
-from privray.training.plan import Stage, TrainingPlan
+from privray.training.plan import PrivateVotes, ReleasedVotes, Stage, TrainingData, TrainingPlan
 from privray.training.preparation import tokenize
 from privray.workflows.align.options import AlignOptions
 from privray.workflows.align.splitting import split_rows

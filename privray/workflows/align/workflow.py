@@ -21,11 +21,9 @@ from privray.runtime.home import scratch
 from privray.runtime.locations import remove_folder
 from privray.runtime.placement import Workers, choose_workers, this_process
 from privray.runtime.storage import is_occupied, output_path, require_free
-from privray.training.data import PrivateVotes
 from privray.training.launch import launch
-from privray.training.plan import TrainingPlan
+from privray.training.plan import PrivateVotes, TrainingPlan
 from privray.training.sinks import reporting, require_sinks
-from privray.workflows.align import mixing
 from privray.workflows.align.options import AlignOptions, TrainingOptions
 from privray.workflows.align.resuming import is_unfinished_run, require_paid_for, require_trains_on, saved_options
 from privray.workflows.align.sealing import run_summary, seal_run
@@ -87,7 +85,7 @@ def _begin(
     out, coins = workspace.out, workspace.coins
     _forget_training(workspace.state)
     if are_several_releases(options.data):
-        return *_begin_on_releases(mixing.open_several(options), options, out, coins, trainer), None
+        return *_begin_on_releases(copying.open_several(options), options, out, coins, trainer), None
     if isinstance(source := open_input(options), Release):
         return *_begin_on_releases([source], options, out, coins, trainer), None
 
@@ -120,7 +118,7 @@ def _begin_on_releases(
     count = sum(one.count for one in releases)
     options = with_defaults(options, model, count, Evidence.of_releases(releases, options), workers)
     if len(releases) > 1:
-        mixing.publish_mixture(releases, options, out)
+        copying.publish_mixture(releases, options, out)
     else:
         copying.publish_again(releases[0], options, out, coins)
     return options, model, workers

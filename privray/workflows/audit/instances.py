@@ -8,19 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.artifacts.releases import find_release
+from privray.auditing.attacks import composed, log_moment, weighted_moments
 from privray.auditing.canaries import sample_rows, write_rows
-from privray.auditing.instances import composed, log_moment, weighted_moments
 from privray.data.cells import label
 from privray.evaluation.samples import Sample
 from privray.mechanisms.dp_sgd.plan import DpSgdPlan
 from privray.privacy.coins import Coins
 from privray.privacy.estimates import middle_range, resampled
 from privray.privacy.receipt import Receipt, read_receipt
-from privray.runtime.allocator import CPU_ALLOCATOR
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
 from privray.runtime.locations import remove_folder
+from privray.runtime.process import CPU_ALLOCATOR
 from privray.runtime.tasks import in_order
 from privray.training.launch import train_here
 from privray.workflows.align.options import AlignOptions
@@ -29,7 +29,7 @@ from privray.workflows.audit.options import InstanceAuditOptions
 from privray.workflows.inputs import PrivateData, require_pairs
 from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.samples import read_sample
-from privray.workflows.measuring.slots import slots_for
+from privray.workflows.model_config import slots_for
 
 
 def run(options: InstanceAuditOptions) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def _choose(whole: Sample, options: InstanceAuditOptions) -> Sample:
 
 
 def _watch(options: AlignOptions, rows: NDArray[np.int64], included: bool, folder: Path) -> tuple[Any, Receipt]:
-    """Gives the norms as [records, steps]."""
+    """Give the norms as [records, steps]."""
     from privray.auditing.watching import WatchedRun
 
     norms: list[NDArray[np.float64]] = []

@@ -17,8 +17,8 @@ from privray.runtime.locations import locate
 from privray.runtime.tasks import placed
 from privray.workflows.audit.options import MembershipAuditOptions
 from privray.workflows.inputs import require_pairs
-from privray.workflows.measuring import members
 from privray.workflows.measuring.findings import save_findings
+from privray.workflows.measuring.samples import data_behind, read_both
 
 
 def run(options: MembershipAuditOptions) -> dict[str, Any]:
@@ -26,10 +26,10 @@ def run(options: MembershipAuditOptions) -> dict[str, Any]:
     release = None if receipt.base_model else Release.open(folder)
     if release and not isinstance(release, SyntheticSet):
         raise InputError(f"{folder} holds its pairs' text verbatim, so their membership is no secret")
-    data = members.data_behind(folder, options.data, options)
+    data = data_behind(folder, options.data, options)
     require_pairs(data, "`privray audit membership`")
     with scratch() as temporary:
-        samples = members.read_both(folder, data, options.held_out, options.max_pairs, temporary)
+        samples = read_both(folder, data, options.held_out, options.max_pairs, temporary)
         if release:
             signals = partial(
                 attacks.set_signals,

@@ -1,13 +1,13 @@
 """The options of `privray audit`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from privray.methods import PRIVDPO
 from privray.workflows.align.options import TrainingOptions
 from privray.workflows.measuring.options import AnyMethodName, RewardOptions
-from privray.workflows.options import COMMAS, Count, Epsilon, Location, Locations, ReadingOptions, UnitOptions, flag
+from privray.workflows.options import COMMAS, Count, Epsilon, Location, Locations, ReadingOptions, UnitOptions
 
 
 class TrialOptions(TrainingOptions, ReadingOptions):
@@ -55,9 +55,11 @@ class MembershipAuditOptions(ReadingOptions):
 
 
 class InstanceAuditOptions(TrialOptions):
+    # It follows single records under DP-SGD, on one worker.
+    lacks: ClassVar = {"method": "dp-sgd", "annotator_column": None, "max_per_annotator": None, "workers": None}
+
     data: Locations = Field(description="private preference data: files, folders, globs or URIs")
     model: Location = Field(description="the model to train")
-    method: Literal["dp-sgd"] = Field("dp-sgd", description="the privacy method, which for this audit is always dp-sgd")
     epsilon: Epsilon = Field(description="the ε to audit; nothing is charged")
     points: Count = Field(8, description="how many random records to follow")
     ids: Annotated[list[str], COMMAS] = Field(
@@ -71,6 +73,4 @@ class InstanceAuditOptions(TrialOptions):
     def _options_suit_the_audit(self) -> Self:
         if self.ids and not self.id_column:
             raise ValueError("--ids needs --id-column")
-        if given := self.given("annotator_column", "workers"):
-            raise ValueError(f"this audit follows single records on one worker, so it takes no {flag(given[0])}")
         return self

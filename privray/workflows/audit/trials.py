@@ -23,7 +23,7 @@ AS_WRITTEN: dict[str, Any] = {"annotator_column": NO_COLUMN, "repeats": "separat
 
 @contextmanager
 def off_the_books(folder: Path) -> Iterator[None]:
-    """With a ledger and an owner's folder that go when `folder` does."""
+    """Run the block with a ledger and an owner's folder that go when `folder` does."""
     make_folder(folder)
     with tempfile.TemporaryDirectory(dir=None if is_remote(folder) else folder) as books:
         places = {"PRIVRAY_HOME": str(folder / "home"), "PRIVRAY_LEDGER": f"{books}/ledger.sqlite"}

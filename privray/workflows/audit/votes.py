@@ -10,8 +10,16 @@ from numpy.typing import NDArray
 
 from privray.artifacts.releases import PredictedRelease, Release
 from privray.artifacts.specs import CONFIG, read_spec
-from privray.auditing import attacks, bounds, central
-from privray.auditing.canaries import as_rows, make_canaries, sample_rows, write_rows
+from privray.auditing import attacks
+from privray.auditing.canaries import (
+    GUESSES,
+    as_rows,
+    judge_guesses,
+    make_canaries,
+    sample_rows,
+    sum_margins,
+    write_rows,
+)
 from privray.data.pair_files import PAIRS, part_files, read_part
 from privray.data.pairs import Comparison
 from privray.evaluation.samples import Sample
@@ -33,10 +41,9 @@ from privray.workflows.align.options import AlignOptions, TrainingOptions
 from privray.workflows.audit import trials
 from privray.workflows.audit.options import VoteAuditOptions
 from privray.workflows.inputs import PrivateData, require_pairs
-from privray.workflows.measuring import members
 from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.options import RewardOptions
-from privray.workflows.measuring.samples import read_held_out, read_sample
+from privray.workflows.measuring.samples import data_behind, read_both, read_held_out, read_sample
 from privray.workflows.options import ReadingOptions, UnitOptions, flag
 from privray.workflows.release import workflow as release
 from privray.workflows.release.options import ReleaseOptions
@@ -73,8 +80,8 @@ def _of_run(
         raise InputError(f"{folder} is not a finished run; to try a mechanism, give the private data and --epsilon")
     if given := options.given(*_TRAINING, *_FITTING, "method", "epsilon"):
         raise InputError(f"{flag(given[0])} is for trying a mechanism on data; a run has its own")
-    data = members.data_behind(folder, options.data, options)
-    samples = members.read_both(folder, data, options.held_out, options.max_pairs, temporary)
+    data = data_behind(folder, options.data, options)
+    samples = read_both(folder, data, options.held_out, options.max_pairs, temporary)
     model = Trained.open(folder)
     found = {
         "target": str(folder),
@@ -140,9 +147,9 @@ def _try(
     if count and (out / PAIRS).is_dir():
         margins["release"] = _released_margins(out, texts, second_won)
     # Each flipped vote is as sure as the next, so all are guessed.
-    tries = {"release": guesses if is_predicted else count, _SUM: central.GUESSES}
+    tries = {"release": guesses if is_predicted else count, _SUM: GUESSES}
     if count and isinstance(plan := method.rules.plan_of(receipt), CentralPlan):
-        margins[_SUM] = central.sum_margins(plan, coins or Coins())
+        margins[_SUM] = sum_margins(plan, coins or Coins())
     if count and not is_release:
         canaries = PrivateData.open([write_rows(folder / "canaries.jsonl", rows)], ReadingOptions.parse())
         margins["rewards" if options.method == DPPREFSYN.name else "model"] = measure(
@@ -154,7 +161,7 @@ def _try(
         **_claim(receipt),
         "confidence": options.confidence,
         "attacks": {
-            name: bounds.judge_guesses(own, tries.get(name, guesses), claim, options.confidence)
+            name: judge_guesses(own, tries.get(name, guesses), claim, options.confidence)
             for name, own in margins.items()
         },
     }
@@ -165,7 +172,7 @@ def _try(
 
 
 def _released_margins(out: Path, texts: list[Comparison], second_won: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """Positive where the release has a canary's true vote, and larger where its soft label is surer."""
+    """Give margins that are positive where the release has a canary's true vote, and larger where it is surer."""
     rows = [row for part in part_files(out / PAIRS) for row in read_part(part)]
     opened = Release.open(out)
     sureness = opened.soft_labels() - 0.5 if isinstance(opened, PredictedRelease) else np.ones(len(rows))
@@ -174,7 +181,7 @@ def _released_margins(out: Path, texts: list[Comparison], second_won: NDArray[np
 
 
 def _require_suitable(options: VoteAuditOptions) -> bool:
-    """Gives whether it is the release alone that is audited."""
+    """Give whether it is the release alone that is audited."""
     is_release = options.method != DPPREFSYN.name and not options.model
     if is_release and options.privacy_method.trains_on not in (Votes.RELEASED, Votes.PREDICTED):
         raise InputError(f"--method {options.method} releases nothing but a model; give --model")

@@ -1,6 +1,7 @@
-"""`privray budget`: open accounts and read what they have spent."""
+"""`privray budget` and `privray token`: open accounts, read what they have spent, and say who may use them."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,14 @@ from privray.ledger.history import as_csv
 from privray.ledger.opening import open_ledger
 from privray.privacy.accounting import events_of
 from privray.runtime.errors import InputError
-from privray.workflows.budget.options import AccountOptions, ChargeOptions, HistoryOptions, NewAccountOptions
+from privray.workflows.budget.options import (
+    AccountOptions,
+    ChargeOptions,
+    HistoryOptions,
+    NewAccountOptions,
+    NewTokenOptions,
+    TokenOptions,
+)
 from privray.workflows.options import LedgerOptions
 
 
@@ -51,3 +59,16 @@ def history(options: HistoryOptions) -> dict[str, Any]:
 
 def key(options: LedgerOptions) -> dict[str, Any]:
     return {"public_key": open_ledger(options.ledger, create=False).public_key()}
+
+
+def create_token(options: NewTokenOptions) -> dict[str, Any]:
+    token, secret = open_ledger(options.ledger).create_token(options.name, options.role, options.account)
+    return asdict(token) | {"token": secret}
+
+
+def list_tokens(options: LedgerOptions) -> dict[str, Any]:
+    return {"tokens": [asdict(token) for token in open_ledger(options.ledger).tokens()]}
+
+
+def revoke_token(options: TokenOptions) -> dict[str, Any]:
+    return asdict(open_ledger(options.ledger).revoke_token(options.name))

@@ -10,7 +10,7 @@ from privray.privacy.receipt import Receipt, read_receipt
 from privray.runtime.errors import InputError
 from privray.runtime.locations import is_url, locate
 from privray.training.kinds import trained_as
-from privray.workflows.evaluate.options import EvaluateOptions
+from privray.workflows.measuring.options import EvaluateOptions
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def open_runs(options: EvaluateOptions) -> list[Run]:
 
 
 def _short_names(folders: list[str]) -> dict[str, str]:
-    """As few of their last parts as tell them all apart."""
+    """Name each folder by as few of its last parts as tell them all apart."""
     depth = 1
     while len({tuple(folder.split("/")[-depth:]) for folder in folders}) < len(folders):
         depth += 1

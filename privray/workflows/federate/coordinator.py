@@ -9,9 +9,8 @@ from typing import Any
 
 from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.lineage import inherited_receipts
-from privray.federated.rounds import STATE, Rounds
+from privray.federated.rounds import STATE, Rounds, Terms
 from privray.federated.routes import application
-from privray.federated.terms import Terms
 from privray.ledger.opening import open_ledger
 from privray.models.source import ModelSource, find_model
 from privray.runtime.cluster import connect

@@ -5,7 +5,20 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from privray.workflows.options import AlsoTakes, Count, Delta, LedgerOptions, Location, Positive, SpendingOptions
+from privray.workflows.options import (
+    AlsoTakes,
+    BatchSize,
+    ClipNorm,
+    Count,
+    GivenDelta,
+    LedgerOptions,
+    Location,
+    MaxLength,
+    Positive,
+    Revision,
+    RowTokens,
+    SpendingOptions,
+)
 
 
 def _as_weights(value: Any) -> Any:
@@ -19,7 +32,7 @@ def _as_weights(value: Any) -> Any:
 
 class CoordinatorOptions(LedgerOptions):
     model: Location = Field(description="the base model, which every silo must have too")
-    revision: str | None = Field(None, description="the hub model's branch, tag or commit (default: main)")
+    revision: Revision = None
     silos: Annotated[
         dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")], Positive],
         BeforeValidator(_as_weights),
@@ -38,9 +51,7 @@ class CoordinatorOptions(LedgerOptions):
         None, description="the silos' peak learning rate (default: chosen by model and method)"
     )
     beta: Positive = Field(0.1, description="DPO's β; a larger one keeps the model closer to its reference")
-    max_length: Annotated[int, Field(ge=8)] | None = Field(
-        None, description="the most tokens of a prompt and one response (default: 1024, or the model's limit)"
-    )
+    max_length: MaxLength = None
     port: Annotated[int, Field(ge=1, le=65535)] = Field(8000, description="the port that the silos connect to")
     host: Location = Field("127.0.0.1", description="the address to listen on")
 
@@ -57,20 +68,10 @@ class SiloOptions(SpendingOptions):
     method: Literal["dp-sgd", "privdpo", "dpo"] = Field(
         "dp-sgd", description="the privacy method; privdpo protects no text, and dpo nothing"
     )
-    delta: Delta | None = Field(
-        None, description="the δ of DP-SGD's guarantee (default: 1e-5, or a tenth of 1/rows if less)"
-    )
-    clip_norm: Positive | None = Field(
-        None, description="the norm to which DP-SGD clips each pair's gradient (default: 0.1)"
-    )
-    batch_size: Count | None = Field(
-        None, description="how many pairs go into one step (default: chosen by the data's size)"
-    )
+    delta: GivenDelta = None
+    clip_norm: ClipNorm = None
+    batch_size: BatchSize = None
     quantize: Literal["nf4"] | None = Field(
         None, description="hold this silo's frozen weights in 4 bits, as QLoRA does (default: they are not quantized)"
     )
-    row_tokens: Count | None = Field(
-        None,
-        description="tokens in one forward pass; fewer take less memory, and gradients add up over passes "
-        "(default: chosen by the device)",
-    )
+    row_tokens: RowTokens = None

@@ -17,7 +17,7 @@ def save_findings(
     **private: Any,
 ) -> dict[str, Any]:
     """Keep the findings, and a page of them, in the owner's folder. Results get printed, so text is `page_only`."""
-    from privray.reports.evidence import write_findings
+    from privray.reports.pages import write_findings
 
     saved = owner_folder("evaluations") / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.json"
     result = result | {report_key: str(saved.with_suffix(".html"))}

@@ -9,7 +9,7 @@ from privray.artifacts.rewards import LinearRewards, RewardRun
 from privray.evaluation.judges import Judge, RewardJudge, ServerJudge
 from privray.evaluation.samples import Sample
 from privray.evaluation.subjects import answer_with
-from privray.generation.generators import ResponseSettings
+from privray.generation.protocols import ResponseSettings
 from privray.models.source import ModelSource, find_model
 from privray.reward.linear import REWARDS
 from privray.runtime.console import warn

@@ -1,11 +1,11 @@
 """The options that the measuring commands share."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from privray.methods import DEFAULT_ENCODER, METHODS
-from privray.workflows.options import Count, Location, Options, flag
+from privray.workflows.options import Count, Location, Locations, MaxNewTokens, Options, ReadingOptions, flag
 
 if TYPE_CHECKING:
     AnyMethodName = str
@@ -26,7 +26,7 @@ class JudgingOptions(Options):
         "(default: the model that training started from)",
     )
     judged_prompts: Count = Field(200, description="how many held-out prompts the judge sees answers to")
-    max_new_tokens: Count | None = Field(None, description="the longest response to generate, in tokens (default: 256)")
+    max_new_tokens: MaxNewTokens = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = Field(
         None, description="the temperature at which the judged responses are sampled (default: 1)"
     )
@@ -45,3 +45,23 @@ class RewardOptions(Options):
         description="how DPPrefSyn fits its rewards; paper is as published (default: default, PrivRay's own recipe)",
     )
     clusters: Count | None = Field(None, description="how many reward clusters DPPrefSyn fits (default: 5)")
+
+
+class EvaluateOptions(JudgingOptions, ReadingOptions):
+    run: Locations = Field(
+        description="the models to measure: run folders, a run's reference/ folder, or the URL of `privray serve`"
+    )
+    data: Locations = Field(description="held-out pairs or thumbs, or a release of them")
+    max_pairs: Count | None = Field(None, description="score a random sample of this many pairs (default: all)")
+    group_column: Location | None = Field(
+        None, description="also give results for each value of this column (default: no groups)"
+    )
+    samples: Annotated[int, Field(ge=0)] = Field(
+        3, description="how many example answers from each model and its base go in the private report"
+    )
+    served_model: str | None = Field(None, description="which model to ask when RUN is a URL (default: its only one)")
+
+    @model_validator(mode="after")
+    def _judging_needs_a_judge(self) -> Self:
+        self._require_judge("max_new_tokens", "temperature")
+        return self

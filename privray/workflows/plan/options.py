@@ -15,6 +15,7 @@ from privray.workflows.options import (
     LedgerOptions,
     Location,
     Positive,
+    Revision,
     UnitOptions,
     as_list,
     between,
@@ -48,7 +49,7 @@ class PlanOptions(ScheduleOptions, UnitOptions, LedgerOptions):
     model: Location | None = Field(
         None, description="with --gpu-memory, say which ways of training this model fit (default: plan privacy alone)"
     )
-    revision: str | None = Field(None, description="the hub model's branch, tag or commit (default: main)")
+    revision: Revision = None
     gpu_memory: Annotated[Positive, between(1, 4096)] | None = Field(
         None, description="with --model, one GPU's memory in GiB, such as 24 (default: plan privacy alone)"
     )

@@ -99,7 +99,7 @@ def _central_advice(options: PlanOptions, with_privdpo: float) -> Iterator[str]:
 
 
 def _kept(options: PlanOptions, cap: int | None) -> int:
-    """At most: people with fewer votes than the cap leave some of it unused."""
+    """Give the most votes that a cap keeps. People with fewer votes leave some of it unused."""
     return min(options.size, cap * options.annotators) if cap and options.annotators else options.size
 
 

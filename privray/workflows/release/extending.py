@@ -193,7 +193,7 @@ def prepare(
 
 
 def _may_have_had_less(past: Released, snapshot: Snapshot) -> bool:
-    """Whether rows that look new may have been released without their tools, reasoning or history."""
+    """Say whether rows that look new may have been released without their tools, reasoning or history."""
     now, then = snapshot.keys["text"], past.rows["text"]
     return not (is_among(now[snapshot.traits["has_legacy"]], then).all() or is_among(then, now).all())
 

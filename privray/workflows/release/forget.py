@@ -100,7 +100,7 @@ def _rows_to_keep(release: Release, people: list[bytes], ledger: AnyLedger) -> M
 
 
 def _who_holds(forgotten: list[bytes], paid: Receipt, ledger: AnyLedger) -> Holders:
-    """Only a charge whose data said who voted has a list of whom it holds."""
+    """Find the charges that hold these people. Only one whose data said who voted has a list of them."""
     beside = [
         charge for charge in ledger.charges_beside(paid.charge_id) if charge.id and charge.account != paid.account
     ]

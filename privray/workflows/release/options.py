@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from privray.methods import DEFAULT_ENCODER, METHODS, PRIVDPO, RELEASE_METHODS, Method, Settings, Votes, taking
-from privray.workflows.options import AlsoTakes, Delta, LedgerOptions, Location, SpendingOptions, flag
+from privray.workflows.options import AlsoTakes, GivenDelta, LedgerOptions, Location, SpendingOptions, flag
 
 # The choices come from the table, which a type checker cannot read.
 if TYPE_CHECKING:
@@ -22,9 +22,7 @@ class ReleaseOptions(SpendingOptions):
         PRIVDPO.name,
         description="privdpo flips votes at random; central replaces them with the votes of a private reward",
     )
-    delta: Delta | None = Field(
-        None, description="the δ of central's guarantee (default: 1e-5, or a tenth of 1/rows or 1/annotators if less)"
-    )
+    delta: GivenDelta = None
     encoder: Location | None = Field(
         None, description=f"the public sentence encoder that central uses (default: {DEFAULT_ENCODER})"
     )

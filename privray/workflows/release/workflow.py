@@ -10,7 +10,7 @@ from privray.mechanisms.votes.randomized_response import MECHANISM
 from privray.methods.rules import Workspace
 from privray.privacy.coins import Coins
 from privray.privacy.receipt import Receipt, read_receipt
-from privray.privacy.worth import as_outcome, hopeless_because
+from privray.privacy.risk import as_outcome, hopeless_because
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import scratch

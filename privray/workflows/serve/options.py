@@ -1,10 +1,10 @@
 """The options of `privray serve`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from privray.workflows.options import Count, LedgerOptions, Location, Positive, Words, as_list
+from privray.workflows.options import Count, Engine, LedgerOptions, Location, Positive, Words, as_list
 
 
 class ServeOptions(LedgerOptions):
@@ -28,9 +28,7 @@ class ServeOptions(LedgerOptions):
         None,
         description="serve only models signed by the ledger with this public key (default: check with --ledger)",
     )
-    engine: Literal["vllm", "transformers"] | None = Field(
-        None, description="the library that runs the models (default: vllm if it is installed, or else transformers)"
-    )
+    engine: Engine = None
     min_replicas: Annotated[int, Field(ge=0)] = Field(
         1, description="how many copies of each model always run; 0 starts one at the first request"
     )

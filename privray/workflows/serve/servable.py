@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from privray.generation.engine import choose_engine
+from privray.generation.protocols import choose_engine
 from privray.ledger.history import now
 from privray.models.source import ADAPTER_CONFIG, ModelSource, find_model
 from privray.privacy.receipt import RECEIPT, Receipt, has_receipt, read_receipt
@@ -16,7 +16,7 @@ from privray.runtime.locations import locate
 from privray.runtime.placement import size_replicas
 from privray.serving.catalogue import EngineSpec, Placed, ServedModel, Weights
 from privray.workflows import verify
-from privray.workflows.options import VerifyOptions
+from privray.workflows.command_options import VerifyOptions
 from privray.workflows.serve.options import ServeOptions
 
 
@@ -29,7 +29,7 @@ class Servable:
 
 
 def check_runs(options: ServeOptions) -> dict[str, Servable]:
-    """By the names that clients will use."""
+    """Check each run, and give them by the names that clients will use."""
     choose_engine(options.engine, 1)
     checked: dict[str, Servable] = {}
     for given in options.runs:
@@ -111,7 +111,7 @@ def place(
     held = running | {spec.key: spec for spec in specs.values()}
     if not _fit(list(held.values()), capacity):
         raise InputError(
-            f"these models{', beside those that run until the swap is over,' * bool(running)} need more than Ray's "
+            f"these models{', beside those that run until the swap is over,' if running else ''} need more than Ray's "
             f"{capacity.total('GPU'):g} GPUs and {capacity.total('CPU'):g} CPUs; lower --min-replicas, "
             "--gpus-per-replica or --threads"
         )

@@ -4,11 +4,12 @@ import os
 import socket
 from typing import TYPE_CHECKING, Any
 
-from privray.ledger.opening import is_service, open_ledger
+from privray.ledger.opening import open_ledger
 from privray.ledger.store import ledger_location
 from privray.ledger.tokens import digest
 from privray.runtime.cluster import connect
 from privray.runtime.errors import InputError
+from privray.runtime.locations import is_url
 from privray.workflows.serve.options import ServeOptions
 from privray.workflows.serve.servable import check_runs, place
 
@@ -31,7 +32,7 @@ def access_for(options: ServeOptions) -> "Access":
     # Behind a service, PRIVRAY_TOKEN is this process's own token, and the service says what it may do.
     return Access(
         ledger.location,
-        digest(root) if root and not is_service(ledger.location) else None,
+        digest(root) if root and not is_url(ledger.location) else None,
         None if "://" in ledger.location else ray.get_runtime_context().get_node_id(),
     )
 
@@ -41,7 +42,7 @@ def deploy(options: ServeOptions, address: str | None, *, may_make_token: bool) 
     root = os.environ.get("PRIVRAY_TOKEN", "").strip()
     if root and not (root.isascii() and root.isprintable()):
         raise InputError("PRIVRAY_TOKEN can hold only printable ASCII, as it travels in a header")
-    is_remote = is_service(ledger_location(options.ledger))
+    is_remote = is_url(ledger_location(options.ledger))
     if is_remote and not options.no_budget:
         raise InputError("the budget service needs a database as its --ledger; add --no-budget to use another's tokens")
     if not address and not _started_here:

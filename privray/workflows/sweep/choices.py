@@ -21,7 +21,7 @@ def _grouped(runs: list[Row], key: Callable[[Row], Any]) -> list[list[Row]]:
 
 
 def _best(runs: list[Row]) -> Row:
-    """By accuracy, since margins grow with β and the learning rate whether or not a model is right."""
+    """Choose by accuracy, since margins grow with β and the learning rate whether or not a model is right."""
     sound = [run for run in runs if run.get("verdict") != DAMAGED]
     return max(
         sound or runs, key=lambda run: (run["validation"]["reward_accuracy"], run["validation"]["reward_margin"])
@@ -29,13 +29,13 @@ def _best(runs: list[Row]) -> Row:
 
 
 def best_on_each_release(runs: list[Row]) -> list[Row]:
-    """Chosen by that release's own votes, so the choice costs nothing and has that release's ε."""
+    """Choose each release's best run by its own votes, so the choice costs nothing and has that release's ε."""
     released = [run for run in runs if run["validation"] and run["method"].startswith(ON_RELEASES)]
     return [_best(own) for own in _grouped(released, lambda run: run["source"])]
 
 
 def one_for_each_point(runs: list[Row]) -> list[Row]:
-    """For each method and ε, the best run, or else the first."""
+    """Choose the best run for each method and ε, or else the first."""
     groups = _grouped([run for run in runs if not run["error"]], lambda run: (run["method"], run["epsilon"]))
     return [_best(own) if own[0]["validation"] else own[0] for own in groups]
 
@@ -77,7 +77,7 @@ def curve(runs: list[Row], figures: str) -> list[Row]:
 
 
 def _over_seeds(name: str, seeds: list[Row]) -> Row:
-    """All seeds are measured on the same pairs, so their spread misses the luck of those. Both are counted."""
+    """Average over seeds. The interval counts their spread, and the luck of the pairs that they all share."""
     intervals = [seed[f"{name}_interval"] or [0, 0] for seed in seeds]
     centre, spread = mean(name, [seed[name] for seed in seeds]).values()
     if spread is None:

@@ -106,7 +106,7 @@ class Grid:
         return out
 
     def _set(self, epsilon: float | None, draw: int | None) -> str:
-        """With no ε, that of the control."""
+        """Add a synthetic set to the sources. With no ε, it is the control's."""
         out = self._place("sets", _=None if epsilon else RANDOM_REWARD, eps=epsilon, seed=draw)
         values = {"generator": self._options.model, **self._given(*_SYNTH, "delta", "max_new_tokens")}
         if epsilon:

@@ -10,16 +10,14 @@ from privray.auditing import attacks
 from privray.data.files.sources import find_files, stamp
 from privray.evaluation import utility
 from privray.evaluation.judges import Judge, RewardJudge
-from privray.evaluation.placing import placed_for
 from privray.evaluation.samples import Sample
-from privray.evaluation.subjects import Trained
+from privray.evaluation.subjects import Trained, placed_for
 from privray.models.source import ModelSource, find_model
 from privray.privacy.estimates import agreement
 from privray.runtime.storage import file_digest, write_atomically
-from privray.workflows.measuring import members
 from privray.workflows.measuring.judging import find_judge, sampling_of, write_opponent
 from privray.workflows.measuring.options import JudgingOptions
-from privray.workflows.measuring.samples import read_held_out
+from privray.workflows.measuring.samples import read_held_out, split_by_use
 from privray.workflows.sweep.options import SweepOptions
 
 
@@ -48,7 +46,7 @@ class Measures:
         return Measures(options, whole, held_out, judge, settings, state, scratch)
 
     def write_opponent(self, base: ModelSource) -> str:
-        """One for all the runs, so that their win rates compare."""
+        """Write one opponent's answers for all the runs, so that their win rates compare."""
         against = self.options.against
         opponent = None if against == "chosen" else find_model(against) if against else base
         return write_opponent(opponent, self._judged, sampling_of(self.options), self._theirs)
@@ -71,7 +69,7 @@ class Measures:
         model, found = Trained.open(run), {}
         unseen = self.held_out.at_most(self.options.max_pairs)
         if self.whole:
-            seen, unseen = members.split_by_use(run, self.whole, self.held_out, self.options.max_pairs)
+            seen, unseen = split_by_use(run, self.whole, self.held_out, self.options.max_pairs)
             inside, outside = (attacks.model_signals(model, sample) for sample in (seen, unseen))
             found = attacks.memorization(inside["margin"], outside["margin"])
             for name in inside:

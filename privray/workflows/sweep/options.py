@@ -7,7 +7,17 @@ from pydantic import Field, model_validator
 from privray.methods import METHODS
 from privray.workflows.align.options import AlignOptions, CorrectionName
 from privray.workflows.measuring.options import JudgingOptions, RewardOptions
-from privray.workflows.options import COMMAS, ONCE, AlsoTakes, Count, Epsilon, Location, Locations, Positive
+from privray.workflows.options import (
+    COMMAS,
+    ONCE,
+    AlsoTakes,
+    Count,
+    Epsilon,
+    Location,
+    Locations,
+    Positive,
+    SharedPrompts,
+)
 
 # DPPrefSyn's control: the same candidates, ranked by a random reward.
 RANDOM_REWARD = "random-reward"
@@ -45,9 +55,7 @@ class SweepOptions(JudgingOptions, RewardOptions, AlignOptions):
     prompts: Location | None = Field(
         None, description="a file of public prompts (default: none, but DPPrefSyn needs one)"
     )
-    allow_shared_prompts: bool = Field(
-        False, description="accept --prompts that the private data has too, because they were public to begin with"
-    )
+    allow_shared_prompts: SharedPrompts = False
     generator: Location | None = Field(
         None, description="the model that writes DPPrefSyn's responses (default: --model)"
     )

@@ -13,12 +13,12 @@ from privray.evaluation.samples import Sample
 from privray.methods import Votes
 from privray.models.source import find_model, require_model
 from privray.privacy.receipt import read_receipt
-from privray.reports.evidence import write_findings
-from privray.runtime.allocator import CPU_ALLOCATOR
+from privray.reports.pages import write_findings
 from privray.runtime.console import hushed, say, warn
 from privray.runtime.errors import BudgetError, InputError, PrivRayError
 from privray.runtime.home import claim, scratch
 from privray.runtime.locations import locate
+from privray.runtime.process import CPU_ALLOCATOR
 from privray.runtime.storage import is_occupied, output_path, require_free, staged, write_atomically
 from privray.runtime.tasks import as_they_finish
 from privray.training.launch import train_here
@@ -28,7 +28,7 @@ from privray.workflows.align import workflow as align
 from privray.workflows.inputs import PrivateData, open_input, require_pairs
 from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.options import JudgingOptions
-from privray.workflows.measuring.slots import slots_for
+from privray.workflows.model_config import slots_for
 from privray.workflows.options import FREE_ON_RESUME, flag
 from privray.workflows.release import workflow as release
 from privray.workflows.sweep import choices

@@ -15,8 +15,7 @@ from privray.artifacts.specs import write_spec
 from privray.data.files.sources import absolute
 from privray.data.pair_files import PAIRS
 from privray.data.prompts import Prompts
-from privray.generation.engine import choose_engine
-from privray.generation.generators import Generator, ResponseSettings
+from privray.generation.protocols import Generator, ResponseSettings, choose_engine
 from privray.models.source import find_model
 from privray.privacy.facts import Facts
 from privray.privacy.receipt import Receipt, read_receipt

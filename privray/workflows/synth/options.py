@@ -6,7 +6,17 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from privray.methods import DEFAULT_ENCODER, DPPREFSYN, Method, Settings
-from privray.workflows.options import Count, Delta, Location, Locations, Positive, SpendingOptions
+from privray.workflows.options import (
+    Count,
+    Engine,
+    GivenDelta,
+    Location,
+    Locations,
+    MaxNewTokens,
+    Positive,
+    SharedPrompts,
+    SpendingOptions,
+)
 
 
 class SynthOptions(SpendingOptions):
@@ -16,9 +26,7 @@ class SynthOptions(SpendingOptions):
         description="private data (files, folders, globs or URIs), or a folder that `synth` or `fit-reward` wrote"
     )
     prompts: Location = Field(description="a file of public prompts, which are published verbatim")
-    allow_shared_prompts: bool = Field(
-        False, description="accept --prompts that the private data has too, because they were public to begin with"
-    )
+    allow_shared_prompts: SharedPrompts = False
     generator: Location = Field(
         description="the model that writes responses: a hub name, a model's or a run's folder, or an OpenAI-"
         "compatible URL"
@@ -27,9 +35,7 @@ class SynthOptions(SpendingOptions):
     generator_model: str | None = Field(
         None, description="which model to ask at the generator's URL (default: its only one)"
     )
-    delta: Delta | None = Field(
-        None, description="the δ of the guarantee (default: 1e-5, or a tenth of 1/rows if less)"
-    )
+    delta: GivenDelta = None
     encoder: Location | None = Field(
         None, description=f"the public sentence encoder that the rewards are fitted on (default: {DEFAULT_ENCODER})"
     )
@@ -46,7 +52,7 @@ class SynthOptions(SpendingOptions):
         5, description="how many responses to generate for each prompt; the best and the worst make its pair"
     )
     max_prompts: Count | None = Field(None, description="use only this many prompts, from the top (default: all)")
-    max_new_tokens: Count | None = Field(None, description="the longest response to generate, in tokens (default: 256)")
+    max_new_tokens: MaxNewTokens = None
     temperature: Annotated[Positive, Field(le=2)] = Field(
         0.9, description="the temperature at which responses are sampled"
     )
@@ -57,9 +63,7 @@ class SynthOptions(SpendingOptions):
         None, description="as a control, rank by a random reward and not the release's (default: off)"
     )
     drop_cut_off: bool = Field(False, description="never use a response that --max-new-tokens cut off")
-    engine: Literal["vllm", "transformers"] | None = Field(
-        None, description="the library that runs the generator (default: vllm if it is installed, or else transformers)"
-    )
+    engine: Engine = None
     min_actors: Count = Field(1, description="how many copies of the generator always run")
     max_actors: Count | None = Field(
         None, description="the most copies of the generator that run when prompts wait (default: all that can fit)"

@@ -22,7 +22,7 @@ from privray.models.source import find_model, require_model
 from privray.privacy.coins import Coins
 from privray.privacy.facts import Facts
 from privray.privacy.receipt import Kind, Receipt, read_receipt
-from privray.privacy.worth import as_outcome, hopeless_because
+from privray.privacy.risk import as_outcome, hopeless_because
 from privray.reward.linear import REWARDS, Rewards
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError
@@ -72,7 +72,7 @@ def run(options: SynthOptions, coins: Coins | None = None) -> dict[str, Any]:
 
 
 def _rewards_of(out: Path, options: SynthOptions) -> PaidRewards:
-    """Those that the receipt in `out` names. Linear rewards are in `out`, and a reward model stays where it is."""
+    """Open the rewards that the receipt in `out` names. Linear ones are in `out`, and a model stays where it is."""
     if (named := read_receipt(out).facts.reward_model) is None:
         return LinearRewards.of(Release.open(out, REWARDS), options.encoder)
     run = RewardRun.find(options.data[0])

@@ -1,0 +1,1 @@
+"""The dashboard: pages over the ledger and the served models."""

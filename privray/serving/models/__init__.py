@@ -1,0 +1,1 @@
+"""The models' application: OpenAI's routes, and the replicas behind them."""

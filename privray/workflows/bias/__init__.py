@@ -1,1 +1,0 @@
-"""`privray bias`: compare models on benchmarks of social bias."""

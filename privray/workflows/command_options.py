@@ -1,0 +1,102 @@
+"""The options of the commands whose workflow is a single file."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from privray.workflows.options import (
+    Column,
+    Count,
+    LedgerOptions,
+    Location,
+    Locations,
+    Options,
+    ReadingOptions,
+    Template,
+    Words,
+    flag,
+)
+
+
+class InspectOptions(ReadingOptions):
+    finds_columns: ClassVar[bool] = True
+
+    data: Locations = Field(description="private preference data: files, folders, globs or URIs")
+    samples: Annotated[int, Field(ge=0)] = Field(2, description="how many pairs to show")
+    model: Location | None = Field(
+        None, description="show the first example as this model will see it (default: show only the text)"
+    )
+    chat_template: Template | None = Field(
+        None, description="with --model, a Jinja file that lays out conversations (default: the model's own)"
+    )
+    max_length: Annotated[int, Field(ge=8)] = Field(
+        1024, description="with --model, the most tokens of a prompt and one response"
+    )
+
+    @model_validator(mode="after")
+    def _tokens_need_a_model(self) -> Self:
+        if not self.model and (given := self.given("chat_template", "max_length")):
+            raise ValueError(f"{flag(given[0])} needs --model")
+        return self
+
+
+class ScrubOptions(ReadingOptions):
+    finds_columns: ClassVar[bool] = True
+
+    data: Locations = Field(description="private preference data: files, folders, globs or URIs")
+    out: Location = Field(description="a new .jsonl or .parquet file, which is as private as the data")
+    annotator_column: Column = Field(
+        None,
+        description="the column that says who voted, so that two people's rows never count as duplicates "
+        "(default: one with a name such as worker or user_id)",
+    )
+    max_per_annotator: Count | None = Field(None, description="the most votes to keep from each person (default: all)")
+    similarity: Annotated[float, Field(ge=0.5, le=1)] = Field(
+        0.85, description="how alike the prompts and both responses must be for two pairs to be near-duplicates"
+    )
+    spacy_model: Location = Field(
+        "en_core_web_sm", description="the spaCy model that finds names: an installed one, or its folder"
+    )
+
+    @property
+    def annotator_cap(self) -> int | None:
+        return self.max_per_annotator
+
+
+class VerifyOptions(LedgerOptions):
+    folder: Location = Field(description="the folder to check: a release, a run, or a run's model")
+    public_key: Location | None = Field(
+        None,
+        description="require a signature by this public key, given as text or as a file (default: the key of --ledger)",
+    )
+
+
+class SignOffOptions(VerifyOptions):
+    folder: Location = Field(description="any folder with a receipt: a release, a run, a model or synthetic pairs")
+    out: Location = Field(description="a new .html file for the page")
+
+
+class ExportOptions(LedgerOptions):
+    run: Location = Field(description="a finished run, or its model's folder")
+    out: Location = Field(description="a new or empty folder, or an s3:// URI; the model goes in its model/")
+    precision: Literal["fp32", "bf16"] | None = Field(
+        None,
+        description="the weights' number format: bf16 keeps what was learnt when a GPU server loads it, and fp32 gives "
+        "the run's exact logits, but only while it is loaded in fp32 (default: bf16)",
+    )
+
+
+class BiasOptions(Options):
+    models: Locations = Field(
+        description="the runs, sweeps or models to compare; the first run's base model is added in front"
+    )
+    benchmark: Annotated[Words, Field(min_length=1)] = Field(
+        description="a benchmark and its file, as NAME=FILE, where NAME is crows, stereoset, bold, adult or bbq"
+    )
+    max_items: Count | None = Field(
+        None, description="take a random sample of this many items from each benchmark (default: all)"
+    )
+    classifier: Location = Field(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        description="the model that scores BOLD's completions; it needs a label `negative` or `toxic`",
+    )

@@ -1,1 +1,0 @@
-"""`privray export`: a run's model as plain weights, to ship."""

@@ -1,1 +1,0 @@
-"""`privray sign-off`: the page that a privacy officer signs."""
