@@ -36,7 +36,7 @@ from privray.runtime.errors import InputError
 from privray.runtime.home import charge_folder, owner_folder, scratch
 from privray.runtime.locations import make_folder
 from privray.runtime.locks import in_turn
-from privray.runtime.storage import files_under, is_occupied, write_atomically
+from privray.runtime.storage import files_under, is_occupied, private_file, write_atomically
 
 # Version 2 adds each id's exact spelling, and has each person under their plain one. Version 3 has shorter hashes,
 # of text that is spelt more loosely, and the needles of quotations.
@@ -124,8 +124,8 @@ class _Segments:
         return list(map(self.load, range(self.count)))
 
     def append(self, released: Released, **notes: Any) -> None:
-        np.savez(content := io.BytesIO(), **vars(released), **notes)
-        write_atomically(self.path(self.count), content.getvalue())
+        with private_file(self.path(self.count)) as file:
+            np.savez(file, **vars(released), **notes)
         self.count += 1
 
     def charge_of(self, number: int) -> str | None:

@@ -176,9 +176,12 @@ def _occurrences(values: NDArray[Any]) -> NDArray[np.int64]:
     return counts[places].reshape(values.shape)
 
 
-def _distinct_in(groups: NDArray[Any], members: NDArray[Any]) -> NDArray[np.int64]:
+def _distinct_in(groups: NDArray[Any], members: NDArray[Any]) -> NDArray[np.int32]:
     """For each entry, count the distinct members of its group."""
-    _, places, sizes = np.unique(groups.ravel(), return_inverse=True, return_counts=True)
-    shared = np.flatnonzero(sizes[places] > 1)
-    firsts = shared[np.unique(joint_keys(places[shared], members.ravel()[shared]), return_index=True)[1]]
-    return np.bincount(places[firsts], minlength=len(sizes)).clip(min=1)[places].reshape(groups.shape)
+    in_order, counts = np.sort(groups, axis=None), np.ones(groups.shape, np.int32)
+    # Most groups have one entry, and are spared the rest.
+    is_shared = is_among(groups, in_order[1:][in_order[1:] == in_order[:-1]])
+    places = np.unique(groups[is_shared], return_inverse=True)[1]
+    firsts = np.unique(joint_keys(places, members[is_shared]), return_index=True)[1]
+    counts[is_shared] = np.bincount(places[firsts])[places]
+    return counts

@@ -102,17 +102,18 @@ class Finder:
     """Looks for all the needles at once, in a time that grows with the prompts' words and hardly with the needles."""
 
     def __init__(self, needles: NDArray[Any]) -> None:
-        needles = needles[np.unique(needle_keys(needles), return_index=True)[1]]
-        self._needles = needles = needles[np.argsort(needles["anchor"])]
-        self._anchors = np.ascontiguousarray(needles["anchor"])
+        # The needles themselves are not copied, since there are two for each row.
+        order = np.unique(needle_keys(needles), return_index=True)[1]
+        self._needles, self._order = needles, order[np.argsort(needles["anchor"][order])]
+        self._anchors = needles["anchor"][self._order]
         # By an anchor's first bits: the fewest bytes that must come before and after it. A look here rules out nearly
         # every word.
-        bits = min(26, len(needles).bit_length() + 4)
+        bits = min(26, len(order).bit_length() + 4)
         self._shift = np.uint64(64 - bits)
         self._before, self._after = np.full((2, 1 << bits), _ABSENT, np.uint8)
         after = needles["length"] - needles["offset"] + (needles["reply_length"] > 0)
         for table, needed in ((self._before, needles["offset"]), (self._after, after)):
-            np.minimum.at(table, self._anchors >> self._shift, needed.clip(max=_ABSENT - 1).astype(np.uint8))
+            np.minimum.at(table, needles["anchor"] >> self._shift, needed.clip(max=_ABSENT - 1).astype(np.uint8))
 
     def quotes(self, prompts: bytes, first_position: int) -> NDArray[Any]:
         """Search `prompts`, which has each prompt's words and then a line end."""
@@ -147,7 +148,8 @@ class Finder:
         for part in np.array_split(np.arange(len(likely)), 1 + int(counts.sum()) // _CANDIDATES_AT_ONCE):
             own = counts[part]
             hits = np.repeat(likely[part], own)
-            needles = self._needles[np.repeat(firsts[part] - np.cumsum(own) + own, own) + np.arange(len(hits))]
+            places = np.repeat(firsts[part] - np.cumsum(own) + own, own) + np.arange(len(hits))
+            needles = self._needles[self._order[places]]
             starts = spaces[hits] - needles["offset"]
             lasts = starts + needles["length"] - 1
             fits = (starts >= 0) & (lasts + (needles["reply_length"] > 0) < ends[rows[hits]])

@@ -236,7 +236,7 @@ def is_among(keys: Keys, others: Keys) -> Mask:
     """Do what `np.isin` does, but quickly for millions of hashes."""
     if not len(others := np.sort(others, axis=None)):
         return np.zeros(keys.shape, np.bool_)
-    return others[np.searchsorted(others, keys).clip(max=len(others) - 1)] == keys
+    return others.take(np.searchsorted(others, keys), mode="clip") == keys
 
 
 def bucket_of(index: NDArray[Any]) -> NDArray[np.int64]:

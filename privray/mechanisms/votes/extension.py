@@ -193,7 +193,7 @@ def _sorted(rows: NDArray[Any], places: Places, names: tuple[str, ...]) -> tuple
 def _needles_of(needles: NDArray[Any], chosen: Mask) -> NDArray[Any]:
     """Keep the needles of the chosen rows, and number their slots among those."""
     needles = needles[chosen[needles["slot"] // 2]]
-    needles["slot"] = 2 * (np.cumsum(chosen) - 1)[needles["slot"] // 2] + needles["slot"] % 2
+    needles["slot"] -= 2 * np.cumsum(~chosen, dtype=np.uint32)[needles["slot"] // 2]
     return needles
 
 
