@@ -23,20 +23,18 @@ from privray.data.pairs import Skip, Vote
 from privray.data.reader import Reader
 from privray.mechanisms.dpprefsyn import recipes
 from privray.mechanisms.dpprefsyn.contributors import ShardedContributors
-from privray.mechanisms.dpprefsyn.plan import DEFAULT_CLUSTERS, NoisySums, SynthesisPlan
+from privray.mechanisms.dpprefsyn.plan import NoisySums, SynthesisPlan
 from privray.methods import DEFAULT_ENCODER
-from privray.models.source import find_model
 from privray.privacy.coins import Coins
-from privray.reward.encoder import Encoder
+from privray.reward.encoder import Describers, Encoder
 from privray.reward.linear import Rewards, row_type, unit
 
 DATA = {"UKP": ("ukpconvarg1_*", "worker"), "HH": ("hh_*", None)}
 # Label: the recipe, its clusters, and whether it protects annotators.
 RECIPES = {
-    "paper": ("paper", DEFAULT_CLUSTERS, False),
-    "default": ("default", DEFAULT_CLUSTERS, False),
-    "default, 1 cluster": ("default", 1, False),
-    "default, for each annotator": ("default", DEFAULT_CLUSTERS, True),
+    "paper": ("paper", 5, False),
+    "default": ("default", 1, False),
+    "default, for each annotator": ("default", 5, True),
 }
 
 
@@ -52,8 +50,9 @@ def embedded(name: str, encoder_name: str, folds: int) -> dict[str, Any]:
     # A later turn of a conversation quotes the earlier ones, so it goes to the same fold.
     keys = [hashlib.sha256(json.dumps(prompt[0]).encode()).digest() for prompt in prompts]
     arrays["folds"] = np.unique(keys, return_inverse=True)[1] % folds
-    for recipe, features in recipes.FEATURES.items():
-        encoder = Encoder(find_model(encoder_name), features)
+    models = Describers.find(encoder_name, None)
+    for recipe, features in {"paper": recipes.PAPER_FEATURES, "default": models.default_features()}.items():
+        encoder = Encoder(models, features, public=True)
         chosen, rejected = (encoder.responses(prompts, texts) for texts in zip(*sides, strict=True))
         arrays[recipe] = (chosen - rejected).astype(np.float32)
     return arrays | {"prompts": encoder.prompts(prompts).astype(np.float32)}
@@ -64,9 +63,8 @@ def agreement(margins: Any) -> Any:
 
 
 def held_out_agreement(rewards: Rewards, differences: Any, prompts: Any) -> float:
-    if rewards.topics is None:
-        return float(agreement(differences @ rewards.vectors.T) @ rewards.weights)
-    return float(agreement((differences * rewards.vectors[rewards.nearest(prompts)]).sum(axis=1)))
+    each = (rewards.score(differences, prompts, np.array([cluster])) for cluster in range(len(rewards.weights)))
+    return float(np.array(list(map(agreement, each))) @ rewards.weights)
 
 
 def plan_at(epsilon: float, **settings: Any) -> SynthesisPlan:

@@ -17,10 +17,8 @@ from benchmarks import common
 from privray.mechanisms.central import CentralPlan, signs
 from privray.mechanisms.votes.randomized_response import VotePlan
 from privray.methods import DEFAULT_ENCODER
-from privray.models.source import find_model
 from privray.privacy.accounting import default_delta
-from privray.reward.encoder import Encoder
-from privray.reward.from_a_sum import ENCODER_FEATURES
+from privray.reward.encoder import Describers, Encoder
 from privray.workflows.inputs import PrivateData
 from privray.workflows.options import ReadingOptions
 from privray.workflows.plan.simulation import LONGER_WINS, NO_PRIVACY, VotedPairs, agreement, simulate
@@ -28,10 +26,12 @@ from privray.workflows.plan.simulation import LONGER_WINS, NO_PRIVACY, VotedPair
 
 def read_ukp(encoder_name: str) -> tuple[VotedPairs, Any]:
     """The votes, and each distinct pair's topic."""
-    encoder = Encoder(find_model(encoder_name), ENCODER_FEATURES)
+    encoder = Encoder(models := Describers.find(encoder_name, None), models.default_features(), public=True)
 
     def difference(text: Any) -> Any:
-        return np.subtract(*encoder.responses([text.prompt] * 2, [text.first, text.second]))
+        return np.subtract(*encoder.responses([text.prompt] * 2, [text.first, text.second])), encoder.prompts(
+            [text.prompt]
+        )[0]
 
     options = ReadingOptions.parse(annotator_column="worker", max_per_annotator=10**6)
     with tempfile.TemporaryDirectory() as folder:
@@ -46,11 +46,14 @@ def logistic_regression(data: VotedPairs, folds: list[Any]) -> Any:
     for fold in folds:
         train, held_out = data.where(~fold), data.where(fold)
         sides = [np.bincount(train.rows.pairs, signs(train.votes) == side) for side in (1, -1)]
-        twice, labels = np.tile(train.differences, (2, 1)), np.repeat([1, 0], len(train.differences))
+        twice, labels = (
+            np.tile(train.embedded["difference"], (2, 1)),
+            np.repeat([1, 0], len(train.embedded["difference"])),
+        )
         model = LogisticRegression(fit_intercept=False, warm_start=True)
         for tally, penalty in zip(tallies, penalties, strict=True):
             model.set_params(C=penalty).fit(twice, labels, np.concatenate(sides))
-            tally += held_out.tally(held_out.differences @ model.coef_[0], tallies.shape[-1])
+            tally += held_out.tally(held_out.embedded["difference"] @ model.coef_[0], tallies.shape[-1])
     return tallies[[tallies[:, 0].sum(axis=1).argmax()]]
 
 
@@ -69,6 +72,7 @@ def main() -> None:
     folds, delta = [topics == topic for topic in np.unique(topics)[1::2]], default_delta(data.rows.people_count)
     arms: dict[str, Any] = {
         **{f"central, ε = {e:g}": CentralPlan.calibrated(e, delta, by_annotator=True) for e in options.epsilons},
+        "central, ε = 1, the last of 12 editions": CentralPlan.calibrated(1, delta, by_annotator=True, editions=12),
         **{f"one flipped vote a person, ε = {e:g}": VotePlan(e, 1) for e in options.epsilons},
     }
     tallies = simulate(data, folds, list(arms.values()), options.draws)

@@ -28,7 +28,6 @@ from privray.generation.protocols import Sampling, Sequence
 from privray.models.source import find_model
 from privray.runtime.cluster import silence_telemetry
 from privray.runtime.process import thread_variables
-from privray.serving.catalogue import EngineSpec, Weights
 
 PROMPT_TOKENS = 32
 
@@ -100,13 +99,15 @@ def prompts(clients: int, round_number: int) -> list[list[int]]:
 
 def bare(options: Any) -> None:
     """Answers each line of stdin with one round's seconds, so that it and the server can take turns."""
-    from privray.serving.models.replica import start_engine
+    import torch
+
+    from privray.generation.local import start_engine
 
     answers, sys.stdout = os.fdopen(os.dup(1), "w", buffering=1), sys.stderr
     os.dup2(2, 1)
     source = find_model(options.model)
-    spec = EngineSpec(Weights(source.name, source.revision), options.engine, 512, 0, 0, 0, options.threads, 1, 1, 32, 1)
-    engine = start_engine(source, spec)
+    torch.set_num_threads(options.threads)
+    engine = start_engine(options.engine, source, 512)
     for line in sys.stdin:
         (clients, waiting, tokens), made, started = json.loads(line), {}, time.perf_counter()
         while waiting or made:

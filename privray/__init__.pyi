@@ -201,9 +201,9 @@ def plan(
     """Show what an ε buys, and advise on the method; spends nothing.
 
     Gives the noise that `method` needs for `rows` rows at `epsilon`, as `align` would set it. With `data`, that
-    is for the first of `epsilons`, and `forecast` has the agreement to expect at each. Figures from true votes
-    are not private and are not charged: they go to the owner's folder only. With `model` and `gpu_memory`,
-    `memory` estimates which ways of training fit; that needs no rows or ε.
+    is for the first of `epsilons`, `forecast` has the agreement to expect at each, and `decision` the advice
+    and its command. Figures from true votes are not private and are not charged: they go to the owner's folder
+    only. With `model` and `gpu_memory`, `memory` estimates which ways of training fit; that needs no rows or ε.
 
     Args:
         data: private preference data, to forecast quality from (default: plan from --rows)
@@ -226,15 +226,16 @@ def plan(
         repeats: whether rows that no id, person or time tells apart are one vote, or separate ones (default:
             once, unless that would leave many out)
         method: the privacy method: privdpo and central protect votes, and dp-sgd the text too. The others are
-            baselines to compare with, and dpo is not private (default: privdpo)
+            baselines to compare with, and dpo is not private (default: privdpo, or central if each person is
+            protected and that keeps more)
         delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
         sft: fine-tune on the responses first, within the same budget (default: off)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
         max_steps: the most steps in each stage; with --epochs, the fewer wins (default: no limit)
         batch_size: pairs in a step, over all workers (default: chosen by the data's size)
         rows: how many rows the data has, to plan without reading it (default: counted from the data)
-        epsilon: the privacy budget ε; smaller is more private (default: give --epsilons)
-        epsilons: with data, the values of ε to forecast, as in 0.5,1,2 (default: --epsilon)
+        epsilon: the privacy budget ε; smaller is more private (default: with data, advise one)
+        epsilons: with data, the values of ε to forecast, as in 0.5,1,2 (default: --epsilon, or else 0.5,1,2)
         annotators: with --rows, how many people voted, to plan for protecting all of each one's votes (default:
             each row is protected alone)
         account: say how many such runs fit on this ledger account (default: no account is read)
@@ -246,7 +247,7 @@ def plan(
 
     Returns:
         What `privray plan --json` prints, as a dictionary: . Where they apply, also: advice, annotators,
-            batch_size, best_max_per_annotator, delta, effective_sample_size, epochs, epsilon,
+            batch_size, best_max_per_annotator, decision, delta, effective_sample_size, epochs, epsilon,
             epsilon_per_visit, flip_probability, forecast, max_per_annotator, memory, method, noise_multiplier,
             rows, runs_left, sampling_rate, saved, steps, unit.
 
@@ -277,6 +278,8 @@ def release(
     method: Literal["privdpo", "central"] | None = "privdpo",
     delta: float | None = None,
     encoder: str | PathLike[str] | None = None,
+    prior: str | PathLike[str] | None = None,
+    editions: int | None = None,
     extend: str | PathLike[str] | None = None,
     already_randomized: bool | None = None,
     resume: bool | None = False,
@@ -314,9 +317,12 @@ def release(
         method: privdpo flips votes at random; central replaces them with the votes of a private reward
             (default: privdpo)
         delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
-        encoder: the public sentence encoder that central uses (default: sentence-transformers/all-MiniLM-L6-v2)
-        extend: an earlier release to add to, with its settings, so that only the new rows are randomized
-            (default: the one that has any of these rows or people, or else a new release)
+        encoder: the public sentence encoder or language model that a private reward reads (default:
+            PRIVRAY_ENCODER, or else intfloat/e5-small-v2)
+        prior: a public reward model or classifier for the private reward to start from (default: none)
+        editions: under central, pay once for this many editions, which --extend and `forget` use (default: 1)
+        extend: an earlier release to add to, with its settings, at no new cost (default: the one that has any
+            of these rows or people, or else a new release)
         already_randomized: flip no votes, because they were randomized at ε when they were cast (default: off,
             or as in the release that is extended)
         resume: do not fail if --out is finished already; an unfinished release is always resumed (default: off)
@@ -342,7 +348,8 @@ def forget(
 ) -> ForgetResult:
     """Leave an annotator out of a release, and list what holds them.
 
-    Nothing is randomized again or charged. Later runs leave these people out, and what holds them is refused.
+    Nothing is charged, though a central release uses one of its editions. Later runs leave these people out,
+    and what holds them is refused.
 
     Args:
         release: a release, a run or synthetic pairs, whose data said who voted
@@ -411,6 +418,8 @@ def align(
     row_tokens: int | None = None,
     activation_checkpointing: bool | None = None,
     encoder: str | PathLike[str] | None = None,
+    prior: str | PathLike[str] | None = None,
+    editions: int | None = None,
     checkpoint_every: int | None = None,
     report_to: str | Sequence[str] | None = [],
     resume: bool | None = False,
@@ -450,7 +459,8 @@ def align(
         account: the ledger account to charge (default: the one that knows this data, or a new one)
         fresh_coins: pay again for rows that were released before, with new noise (default: off)
         method: the privacy method: privdpo and central protect votes, and dp-sgd the text too. The others are
-            baselines to compare with, and dpo is not private (default: privdpo)
+            baselines to compare with, and dpo is not private (default: privdpo, or central if each person is
+            protected and that keeps more)
         delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
         sft: fine-tune on the responses first, within the same budget (default: off)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
@@ -490,7 +500,10 @@ def align(
         row_tokens: tokens in one forward pass; fewer take less memory, and gradients add up over passes
             (default: chosen by the device)
         activation_checkpointing: recompute activations to save memory (default: if they would not fit a GPU)
-        encoder: the public sentence encoder that central uses (default: sentence-transformers/all-MiniLM-L6-v2)
+        encoder: the public sentence encoder or language model that a private reward reads (default:
+            PRIVRAY_ENCODER, or else intfloat/e5-small-v2)
+        prior: a public reward model or classifier for the private reward to start from (default: none)
+        editions: under central, pay once for this many editions, which --extend and `forget` use (default: 1)
         checkpoint_every: steps between checkpoints (default: one every 10 minutes)
         report_to: send the public metrics to tensorboard[=DIR], mlflow[=URI] or wandb (default: only to
             metrics.jsonl)
@@ -560,6 +573,8 @@ def fit_reward(
     row_tokens: int | None = None,
     activation_checkpointing: bool | None = None,
     encoder: str | PathLike[str] | None = None,
+    prior: str | PathLike[str] | None = None,
+    editions: int | None = None,
     checkpoint_every: int | None = None,
     report_to: str | Sequence[str] | None = [],
     resume: bool | None = False,
@@ -598,7 +613,8 @@ def fit_reward(
         account: the ledger account to charge (default: the one that knows this data, or a new one)
         fresh_coins: pay again for rows that were released before, with new noise (default: off)
         method: the privacy method: privdpo and central protect votes, and dp-sgd the text too. The others are
-            baselines to compare with, and dpo is not private (default: privdpo)
+            baselines to compare with, and dpo is not private (default: privdpo, or central if each person is
+            protected and that keeps more)
         delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
         max_steps: the most steps in each stage; with --epochs, the fewer wins (default: no limit)
@@ -635,7 +651,10 @@ def fit_reward(
         row_tokens: tokens in one forward pass; fewer take less memory, and gradients add up over passes
             (default: chosen by the device)
         activation_checkpointing: recompute activations to save memory (default: if they would not fit a GPU)
-        encoder: the public sentence encoder that central uses (default: sentence-transformers/all-MiniLM-L6-v2)
+        encoder: the public sentence encoder or language model that a private reward reads (default:
+            PRIVRAY_ENCODER, or else intfloat/e5-small-v2)
+        prior: a public reward model or classifier for the private reward to start from (default: none)
+        editions: under central, pay once for this many editions, which --extend and `forget` use (default: 1)
         checkpoint_every: steps between checkpoints (default: one every 10 minutes)
         report_to: send the public metrics to tensorboard[=DIR], mlflow[=URI] or wandb (default: only to
             metrics.jsonl)
@@ -714,6 +733,7 @@ def synth(
     generator_model: str | None = None,
     delta: float | None = None,
     encoder: str | PathLike[str] | None = None,
+    prior: str | PathLike[str] | None = None,
     recipe: Literal["default", "paper"] | None = None,
     clusters: int | None = None,
     candidates: int | None = 5,
@@ -767,8 +787,9 @@ def synth(
         revision: the hub generator's branch, tag or commit (default: main)
         generator_model: which model to ask at the generator's URL (default: its only one)
         delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
-        encoder: the public sentence encoder that the rewards are fitted on (default:
-            sentence-transformers/all-MiniLM-L6-v2)
+        encoder: the public sentence encoder or language model that a private reward reads (default:
+            PRIVRAY_ENCODER, or else intfloat/e5-small-v2)
+        prior: a public reward model or classifier for the private reward to start from (default: none)
         recipe: how the rewards are fitted; paper is DPPrefSyn as published (default: default, PrivRay's own
             recipe)
         clusters: how many reward clusters DPPrefSyn fits (default: 5)
@@ -922,6 +943,7 @@ def sweep(
     row_tokens: int | None = None,
     activation_checkpointing: bool | None = None,
     encoder: str | PathLike[str] | None = None,
+    prior: str | PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     report_to: str | Sequence[str] | None = [],
     resume: bool | None = False,
@@ -984,7 +1006,8 @@ def sweep(
         fresh_coins: pay for a new release for each seed, even of rows that were released before, so that the
             intervals cover the privacy noise too (default: off)
         method: the privacy method: privdpo and central protect votes, and dp-sgd the text too. The others are
-            baselines to compare with, and dpo is not private (default: privdpo)
+            baselines to compare with, and dpo is not private (default: privdpo, or central if each person is
+            protected and that keeps more)
         delta: the δ of a guarantee that has one (default: 1e-5, or a tenth of 1/rows if less)
         sft: fine-tune on the responses first, within the same budget (default: off)
         epochs: passes over the data, all for one ε (default: 1; dp-sgd: 3)
@@ -1024,8 +1047,9 @@ def sweep(
         row_tokens: tokens in one forward pass; fewer take less memory, and gradients add up over passes
             (default: chosen by the device)
         activation_checkpointing: recompute activations to save memory (default: if they would not fit a GPU)
-        encoder: the public sentence encoder of DPPrefSyn and central (default:
-            sentence-transformers/all-MiniLM-L6-v2)
+        encoder: the public sentence encoder or language model that a private reward reads (default:
+            PRIVRAY_ENCODER, or else intfloat/e5-small-v2)
+        prior: a public reward model or classifier for the private reward to start from (default: none)
         checkpoint_every: steps between checkpoints (default: one every 10 minutes)
         report_to: send the public metrics to tensorboard[=DIR], mlflow[=URI] or wandb (default: only to
             metrics.jsonl)
@@ -1466,6 +1490,7 @@ class audit:
         activation_checkpointing: bool | None = None,
         epsilon: float | None = None,
         encoder: str | PathLike[str] | None = None,
+        prior: str | PathLike[str] | None = None,
         recipe: Literal["default", "paper"] | None = None,
         clusters: int | None = None,
         model: str | PathLike[str] | None = None,
@@ -1473,6 +1498,7 @@ class audit:
         held_out: str | PathLike[str] | Sequence[str | PathLike[str] | dict[str, Any]] | Dataset | None = None,
         max_pairs: int | None = 2000,
         canaries: int | None = None,
+        editions: int | None = None,
         guesses: int | None = None,
         confidence: float | None = 0.95,
     ) -> VoteAuditResult:
@@ -1540,8 +1566,9 @@ class audit:
                 (default: chosen by the device)
             activation_checkpointing: recompute activations to save memory (default: if they would not fit a GPU)
             epsilon: the ε to audit; nothing is charged (default: a run's own)
-            encoder: the public sentence encoder of DPPrefSyn and central (default:
-                sentence-transformers/all-MiniLM-L6-v2)
+            encoder: the public sentence encoder or language model that a private reward reads (default:
+                PRIVRAY_ENCODER, or else intfloat/e5-small-v2)
+            prior: a public reward model or classifier for the private reward to start from (default: none)
             recipe: how DPPrefSyn fits its rewards; paper is as published (default: default, PrivRay's own recipe)
             clusters: how many reward clusters DPPrefSyn fits (default: 5)
             model: the model to train (default: audit the release alone)
@@ -1550,6 +1577,7 @@ class audit:
             max_pairs: how many training pairs, and how many unseen pairs, are scored (default: 2000)
             canaries: how many canaries, which are pairs with random votes, to add (default: 20000; 500 with --model
                 or central; none for a run)
+            editions: under central, pay once for this many editions, which --extend and `forget` use (default: 1)
             guesses: how many canaries' votes to guess from a model, the surest first (default: half)
             confidence: the confidence level of the lower bound on ε (default: 0.95)
 
@@ -1997,8 +2025,8 @@ class RewardFunction:
 def rewards(
     release: str | PathLike[str], *, encoder: str | PathLike[str] | None = None, seed: int = 0
 ) -> RewardFunction:
-    """The rewards in a folder that `synth` or `fit-reward` wrote. Calling them costs no privacy.
+    """The rewards in a central release, or in what `synth` or `fit-reward` wrote.
 
-    For a folder of `synth`'s, `encoder` says where the encoder's folder is now, if it has moved, and `seed` fixes the
-    cluster that a prompt draws.
+    Calling them costs no privacy. For linear rewards, `encoder` says where the encoder is now, if it has moved,
+    and `seed` fixes the cluster that a prompt draws.
     """

@@ -13,6 +13,8 @@ pytest_plugins = ["tests.databases", "tests.store"]
 silence_telemetry()
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
+# Tests name the tiny encoder where they want one.
+os.environ["PRIVRAY_ENCODER"] = "none"
 
 try:
     from hypothesis import HealthCheck, settings

@@ -86,7 +86,7 @@ def outcomes(path, **options):
 
 
 def released(folder):
-    return [row for part in sorted(folder.glob("pairs/*.parquet")) for row in pq.read_table(part).to_pylist()]
+    return [row for part in sorted(Path(folder).glob("pairs/*.parquet")) for row in pq.read_table(part).to_pylist()]
 
 
 def release_with(key, data, out, **options):

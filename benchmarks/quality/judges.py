@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from privray.models.sampling import continuations
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from privray.models.loading import load_for_inference
+from privray.generation.local import LocalGenerator, LocalWriter
+from privray.generation.protocols import ResponseSettings
 from privray.models.source import find_model
-from privray.models.tokenizing import PairEncoder, load_tokenizer
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 # A larger model than the one that is trained rates fluency.
@@ -41,12 +40,9 @@ def prompts(part: str, count: int) -> list[str]:
 
 
 def answers(model: str, asked: list[str], each: int, seed: int) -> list[list[str]]:
-    source = find_model(model)
-    encoder = PairEncoder(load_tokenizer(source), 256)
-    tokens = [encoder.prompt_tokens((("user", prompt),)) for prompt in asked]
-    torch.manual_seed(seed)
-    made = continuations(load_for_inference(source), tokens, encoder.end_tokens, each, NEW_TOKENS, 1.0)
-    return [[encoder.tokenizer.decode(one, skip_special_tokens=True).strip() or "." for one in own] for own in made]
+    generator = LocalGenerator.of(find_model(model), "transformers", ResponseSettings(each, NEW_TOKENS, 1.0))
+    made = LocalWriter(generator, stops_at_next_turn=False).generate([(("user", one),) for one in asked], 10**6 * seed)
+    return [[text.strip() or "." for text, _ in own] for own in made.candidates]
 
 
 @cache

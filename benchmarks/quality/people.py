@@ -7,6 +7,8 @@ two folds. `--split report` tests on the other two.
 import os
 import random
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 import privray
 from benchmarks import common
 from privray.data.pairs import Comparison, Vote
+from privray.data.turns import as_chat
 from privray.evaluation.inference import load_scorer
 from privray.models.scoring import ModelScorer, score
 from privray.models.source import find_model
@@ -26,11 +29,11 @@ from privray.training.kinds import implicit_rewards
 
 Votes = list[tuple[Comparison, Vote]]
 # Each set's files, and the most characters of a response and of a prompt. Short texts keep the runs quick.
-SETS = {"ukp": ("ukp*", 160, 1000), "hh": ("hh_*", 400, 400)}
+SETS = {"ukp": ("ukp*", 160, 1000), "hh": ("hh_*", 400, 400), "cebab": ("cebab*", 1000, 1000)}
 MAX_LENGTH = 512
 
 
-def split(name: str, which: str, count: int, seed: int) -> tuple[Votes, Votes]:
+def split(name: str, which: str, count: int, seed: int, most_held_out: int = 10**9) -> tuple[Votes, Votes]:
     pattern, most_response, most_prompt = SETS[name]
     votes: Votes = [
         (text, vote)
@@ -46,7 +49,9 @@ def split(name: str, which: str, count: int, seed: int) -> tuple[Votes, Votes]:
     fold = {title: index % 4 for index, title in enumerate(sorted({topic(text) for text, _ in votes}))}
     is_test = [(fold[topic(text)] < 2) == (which == "tuning") for text, _ in votes]
     train, test = ([one for one, own in zip(votes, is_test, strict=True) if own == side] for side in (False, True))
-    return random.Random(seed).sample(train, min(count, len(train))), test
+    return random.Random(seed).sample(train, min(count, len(train))), random.Random(0).sample(
+        test, min(most_held_out, len(test))
+    )
 
 
 def as_thumbs(votes: Votes, seed: int) -> list[dict[str, Any]]:
@@ -93,53 +98,85 @@ class HeldOut:
         scorer = ModelScorer(find_model(str(run / "model")), MAX_LENGTH, "fp32")
         return self.agreement(scorer.scores(*zip(*self.exchanges, strict=True))[0])
 
-    def row(self, agreement: NDArray[np.float64]) -> dict[str, str]:
+    def of_linear_reward(self, release: Path) -> NDArray[np.float64]:
+        prompts = [as_chat(prompt) for prompt, _ in self.exchanges]
+        return self.agreement(np.array(privray.rewards(release)(prompts, [said for _, said in self.exchanges])))
+
+    def row(self, agreement: NDArray[np.float64], plain: NDArray[np.float64] | None) -> dict[str, str]:
         return {
             "Agreement, %": common.in_percent(agreement, self.prompts),
-            "Over the longer, points": common.in_percent(agreement - self.by_length, self.prompts),
+            "Less no privacy": "" if plain is None else common.in_percent(agreement - plain, self.prompts),
         }
 
 
-def main() -> None:
-    parser = common.parser(__doc__)
-    parser.add_argument("--data", choices=SETS, default="ukp")
-    parser.add_argument("--split", choices=["report", "tuning"], default="report")
-    parser.add_argument("--model", default="EleutherAI/pythia-14m")
-    parser.add_argument("--votes", type=int, default=2000)
-    parser.add_argument(
-        "--epsilons", type=float, nargs="+", default=[np.inf, 2, 1, 0.5, 0.25], help="inf is no privacy"
-    )
-    parser.add_argument("--train", nargs="+", choices=["policy", "reward"], default=["policy", "reward"])
-    parser.add_argument("--objective", nargs="+", choices=OBJECTIVES, default=["dpo"], help="a policy for each")
-    parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--learning-rate", type=float)
-    parser.add_argument("--seed", type=int, default=0, help="which votes are trained on; the coins are always new")
-    options = parser.parse_args()
-    train, test = split(options.data, options.split, options.votes, options.seed)
-    held_out = HeldOut(test, options.model)
-    feedback = {"pairs": [common.as_row(*one) for one in train], "thumbs": as_thumbs(train, options.seed)}
-    rows = [{"Trained": "the longer wins", "ε": "", **held_out.row(held_out.by_length), "Verdict": ""}]
+def run_arm(method: str, epsilon: float, feedback: dict[str, Any], held_out: HeldOut, options: Any) -> Iterator[Any]:
+    """Train on one draw of the noise. Yield each model's label, its agreement with each vote, and its verdict."""
     kinds: dict[str, Any] = {
         "policy": (privray.align, held_out.of_policy),
         "reward": (privray.fit_reward, held_out.of_reward_model),
     }
     arms = [(kind, one) for kind in options.train for one in (options.objective if kind == "policy" else [None])]
     settings = {"model": options.model, "lora": options.lora, "learning_rate": options.learning_rate}
-    for epsilon in options.epsilons:
-        with tempfile.TemporaryDirectory() as name:
-            folder, is_private = Path(name), epsilon < np.inf
-            os.environ.update(common.environment(folder / "home"))
-            for kind, objective in arms:
-                form = "thumbs" if objective and OBJECTIVES[objective].takes_thumbs else "pairs"
-                # Objectives on one form of feedback meet the same flips.
-                if is_private and not (folder / form).exists():
-                    privray.release(feedback[form], epsilon=epsilon, repeats="separate", out=folder / form)
-                data, method = (folder / form, "privdpo") if is_private else (feedback[form], "dpo")
-                (fit, measure), out = kinds[kind], folder / (objective or kind)
-                run = fit(data, out=out, method=method, objective=objective, **settings)
-                figures, label = held_out.row(measure(out)), f"{kind}, {objective}" if objective else kind
-                rows.append({"Trained": label, "ε": f"{epsilon:g}", **figures, "Verdict": run["verdict"]["outcome"]})
-                print(rows[-1], run["verdict"]["reason"], flush=True)
+    reward = {"encoder": options.encoder, "prior": options.prior}
+    with tempfile.TemporaryDirectory() as name:
+        os.environ.update(common.environment((folder := Path(name)) / "home"))
+        for kind, objective in arms:
+            form = "thumbs" if objective and OBJECTIVES[objective].takes_thumbs else "pairs"
+            # Objectives on one form of feedback meet the same noise.
+            if method != "dpo" and not (folder / form).exists():
+                own = reward if method == "central" else {}
+                privray.release(
+                    feedback[form], method=method, epsilon=epsilon, repeats="separate", out=folder / form, **own
+                )
+            if kind == "linear":
+                if method == "central":
+                    yield kind, held_out.of_linear_reward(folder / form), ""
+                continue
+            (fit, measure), out = kinds[kind], folder / (objective or kind)
+            data, own = feedback[form] if method == "dpo" else folder / form, reward if method == "privdpo" else {}
+            run = fit(data, out=out, method=method, objective=objective, **settings, **own)
+            yield f"{kind}, {objective}" if objective else kind, measure(out), run["verdict"]["outcome"]
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--data", choices=SETS, default="cebab")
+    parser.add_argument("--split", choices=["report", "tuning"], default="report")
+    parser.add_argument("--model", default="EleutherAI/pythia-14m")
+    parser.add_argument("--votes", type=int, default=2000)
+    parser.add_argument("--held-out", type=int, default=1500, help="the most votes to measure on")
+    parser.add_argument(
+        "--arms", nargs="+", default=["dpo", "privdpo=1", "privdpo=0.5", "central=1", "central=0.5"], help="METHOD=ε"
+    )
+    parser.add_argument("--draws", type=int, default=3, help="of the noise; a run without privacy has one")
+    parser.add_argument("--train", nargs="+", choices=["policy", "reward", "linear"], default=["policy", "linear"])
+    parser.add_argument("--objective", nargs="+", choices=OBJECTIVES, default=["dpo"], help="a policy for each")
+    parser.add_argument("--encoder")
+    parser.add_argument("--prior")
+    parser.add_argument("--oppose", action="store_true", help="turn every vote round, as against the prior")
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--learning-rate", type=float)
+    parser.add_argument("--seed", type=int, default=0, help="which votes are trained on; the coins are always new")
+    options = parser.parse_args()
+    train, test = split(options.data, options.split, options.votes, options.seed, options.held_out)
+    if options.oppose:
+        train, test = ([(text, Vote(1 - vote)) for text, vote in own] for own in (train, test))
+    held_out = HeldOut(test, options.model)
+    feedback = {"pairs": [common.as_row(*one) for one in train], "thumbs": as_thumbs(train, options.seed)}
+    rows, plain = [{"Trained": "the longer wins", **held_out.row(held_out.by_length, None), "Verdicts": ""}], {}
+    for arm in options.arms:
+        method, _, epsilon = arm.partition("=")
+        found = defaultdict(list)
+        for _ in range(options.draws if epsilon else 1):
+            for label, *outcome in run_arm(method, float(epsilon or "inf"), feedback, held_out, options):
+                found[label].append(outcome)
+        for label, draws in found.items():
+            agreement = np.mean([own for own, _ in draws], axis=0)
+            figures = held_out.row(agreement, plain.get(label))
+            verdicts = ", ".join(f"{100 * own.mean():.1f} {verdict}".strip() for own, verdict in draws)
+            rows.append({"Trained": f"{label}, {arm}", **figures, "Verdicts": verdicts})
+            plain |= {} if epsilon else {label: agreement}
+            print(rows[-1], flush=True)
     common.report(rows, {"trained_on": len(train), "held_out": len(test), "rows": rows}, options.json)
 
 

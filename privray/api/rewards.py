@@ -66,10 +66,10 @@ class RewardFunction:
 def rewards(
     release: str | PathLike[str], *, encoder: str | PathLike[str] | None = None, seed: int = 0
 ) -> RewardFunction:
-    """The rewards in a folder that `synth` or `fit-reward` wrote. Calling them costs no privacy.
+    """The rewards in a central release, or in what `synth` or `fit-reward` wrote.
 
-    For a folder of `synth`'s, `encoder` says where the encoder's folder is now, if it has moved, and `seed` fixes the
-    cluster that a prompt draws.
+    Calling them costs no privacy. For linear rewards, `encoder` says where the encoder is now, if it has moved,
+    and `seed` fixes the cluster that a prompt draws.
     """
     paid = open_rewards(str(release), str(encoder) if encoder else None)
     require_nobody_forgotten(release, [paid.receipt], None)

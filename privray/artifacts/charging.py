@@ -120,8 +120,6 @@ _FIRST_SPELLINGS = {
     "piecewise": _COEFFICIENTS,
     "dp-sgd": "DpSgdPlan(epsilon={epsilon}, delta={delta}, noise_multiplier={noise_multiplier}, sampling_rate="
     "{sampling_rate}, steps={steps}, clip_norm={clip_norm}, records={records}, by_annotator={by_annotator})",
-    "central": "(CentralPlan(epsilon={epsilon}, delta={delta}, noise_multiplier={noise_multiplier}, "
-    "by_annotator={by_annotator}), {bound_to!r})",
     "dpprefsyn": "(SynthesisPlan(epsilon={epsilon}, delta={delta}, recipe={recipe!r}, clusters={clusters}, "
     "records={records}, by_annotator={by_annotator}, sums={sums}), {bound_to!r})",
 }
@@ -229,7 +227,7 @@ class Payer:
         self._announce(charge)
         yield charge, Coins(bytes.fromhex(pending["key"]))
         # A method may have kept its features beside the key, for a rerun to replay the noise on.
-        for path in (self._pending, *self.state.glob("features-*.npy")):
+        for path in (self._pending, *self.state.glob("features-*")):
             path.unlink(missing_ok=True)
 
     def _begin(self, purchase: Purchase, coins: Coins | None) -> dict[str, str]:

@@ -65,7 +65,8 @@ def _way_on(receipt: Receipt, erasure: Charge, erasures: list[tuple[Charge, Hold
     roots = [entry.charge_id for entry in receipt.own_entries() if ledger.charge(entry.charge_id)]
     for root in dict.fromkeys([*roots, str(erasure.extends)]):
         for _, place, one in reversed(ledger.receipts(charge=root)):
-            if one.is_edition and one.kind is Kind.VOTES and not _holding(one, erasures, ledger) and _is_there(place):
+            is_release = one.kind is Kind.PREDICTED or (one.is_edition and one.kind is Kind.VOTES)
+            if is_release and not _holding(one, erasures, ledger) and _is_there(place):
                 return f"The newest edition without them is {place}."
     return "No edition without them is at hand. Start again from the private data, which now leaves them out."
 

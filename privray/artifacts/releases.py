@@ -50,7 +50,7 @@ class Release:
             if needed == PAIR_FILES:
                 raise InputError(f"{folder} holds no released pairs")
             model = outer.facts.reward_model
-            cure = model.name if model else "a folder that `privray synth` wrote, or a finished `fit-reward` run"
+            cure = model.name if model else "a central release, a folder that `synth` wrote, or a `fit-reward` run"
             raise InputError(f"{folder} holds no rewards; give {cure}")
         # A run's own receipt is for its model. What it trained on came under its first parent's.
         receipt = outer.parents[0] if outer.base_model and outer.parents else outer

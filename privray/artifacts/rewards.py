@@ -1,4 +1,4 @@
-"""Rewards that were paid for, and so score any text for free: DPPrefSyn's linear ones, or a reward model."""
+"""Rewards that were paid for, and so score any text for free: linear ones, or a reward model."""
 
 import math
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from privray.mechanisms.dpprefsyn.plan import SynthesisPlan
 from privray.models.source import ModelSource, find_model
 from privray.privacy.facts import Facts, ModelName, Signal
 from privray.privacy.guarantee import Unit
-from privray.privacy.receipt import BY_REWARD_MODEL, Claim, Receipt, has_receipt, read_receipt
-from privray.reward.encoder import LinearScorer
+from privray.privacy.receipt import BY_REWARD_MODEL, DPPREFSYN, Claim, Receipt, has_receipt, read_receipt
+from privray.reward.encoder import Describers, LinearScorer
 from privray.reward.linear import REWARDS, Rewards, Scorer, StartScorer
 from privray.runtime.errors import InputError
 from privray.runtime.locations import is_s3, locate
@@ -25,26 +25,36 @@ class LinearRewards:
 
     folder: Path
     receipt: Receipt
-    encoder: ModelSource
+    models: Describers
 
     @staticmethod
     def of(release: Release, encoder: str | None) -> "LinearRewards":
         """`encoder` is where the weights that they were fitted with are now, if those have moved."""
-        plan, facts = release.receipt.plan(SynthesisPlan), release.receipt.facts
-        alone = Facts.read(plan.parameters()) | facts.only("encoder", "random_reward", "signal")
-        receipt = release.receipt.as_parent().with_facts(alone)
-        receipt = receipt.model_copy(update={"not_protected": plan.not_protected(), "parents": []}).with_totals()
+        facts, parent = release.receipt.facts, release.receipt.as_parent()
+        if release.receipt.mechanism == DPPREFSYN:
+            plan = release.receipt.plan(SynthesisPlan)
+            alone = Facts.read(plan.parameters()) | facts.only("encoder", "prior", "random_reward", "signal")
+            receipt = parent.with_facts(alone).model_copy(update={"not_protected": plan.not_protected(), "parents": []})
+        elif release.receipt.mechanism == BY_REWARD_MODEL:
+            receipt = parent.with_facts(facts.without("pairs", "synthesis"))
+        else:
+            receipt = _of_scores(parent, facts.only("encoder", "prior", "signal"))
+
+        def found(role: str, fitted: ModelName, place: str | None) -> ModelSource:
+            try:
+                return find_model(place or fitted.name, fitted.revision)
+            except InputError as error:
+                raise InputError(
+                    f"{release.folder} needs --{role} {fitted.name}, as it was fitted with: {error}"
+                ) from None
+
         assert facts.encoder
-        try:
-            return LinearRewards(
-                release.folder, receipt, find_model(encoder or facts.encoder.name, facts.encoder.revision)
-            )
-        except InputError as error:
-            cause = f"needs --encoder {facts.encoder.name}, as it was fitted with: {error}"
-            raise InputError(f"{release.folder} {cause}") from None
+        prior = found("prior", facts.prior, None) if facts.prior else None
+        models = Describers(found("encoder", facts.encoder, encoder), prior)
+        return LinearRewards(release.folder, receipt.with_totals(), models)
 
     def scorer(self, seed: int = 0) -> StartScorer:
-        return partial(LinearScorer, Rewards.load(self.folder), self.encoder, seed)
+        return partial(LinearScorer, Rewards.load(self.folder), self.models, seed)
 
 
 @dataclass(frozen=True)
@@ -75,19 +85,22 @@ class RewardRun:
     @property
     def receipt(self) -> Receipt:
         """Give the receipt for what is made from its scores of public text, which is post-processing."""
-        run, protected, limits = self.run, self.run.protected, self.run.not_protected
-        if run.unit != Unit.NONE:
-            protected = f"What the reward model's training protected, and no more. {protected}"
-        if run.unit in (Unit.VOTE, Unit.ANNOTATOR_VOTES):
-            limits = ["The text that the reward model was trained on: what it prefers may reveal that text.", *limits]
         facts = Facts(reward_model=ModelName(name=self.model.name, revision=self.model.revision))
-        if (signal := _signal_of(run)) is not None:
-            facts |= Facts(signal=Signal(z=signal))
-        limits = [*limits, "The prompts that the reward model is given, which are taken to be public."]
-        return Receipt.making(Claim(BY_REWARD_MODEL, run.guarantee, facts, protected, limits), run.paid, [run])
+        signal = _signal_of(self.run)
+        return _of_scores(self.run, facts if signal is None else facts | Facts(signal=Signal(z=signal)))
 
     def scorer(self, seed: int = 0) -> StartScorer:
         return partial(_model_scorer, self.model, self.run.training.max_length, self.run.training.precision)
+
+
+def _of_scores(paid: Receipt, facts: Facts) -> Receipt:
+    protected, limits = paid.protected, paid.not_protected
+    if paid.unit != Unit.NONE:
+        protected = f"What the reward model's training protected, and no more. {protected}"
+    if paid.unit in (Unit.VOTE, Unit.ANNOTATOR_VOTES):
+        limits = ["The text that the reward model was trained on: what it prefers may reveal that text.", *limits]
+    limits = [*limits, "The prompts that the reward model is given, which are taken to be public."]
+    return Receipt.making(Claim(BY_REWARD_MODEL, paid.guarantee, facts, protected, limits), paid.paid, [paid])
 
 
 def _signal_of(run: Receipt) -> float | None:
@@ -114,5 +127,5 @@ def open_rewards(location: str, encoder: str | None = None) -> PaidRewards:
     if (run := RewardRun.find(location)) is None:
         return LinearRewards.of(Release.open(locate(location), REWARDS), encoder)
     if encoder:
-        raise InputError(f"an encoder is for DPPrefSyn's rewards, but {location} is a reward model")
+        raise InputError(f"an encoder is for linear rewards, but {location} is a reward model")
     return run

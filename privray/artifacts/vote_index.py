@@ -2,7 +2,7 @@
 
 It is a row of segments, each with the rows that one edition added. The ledger has an extension for each, and gives
 a number to one segment only. So a copy of the index that is out of date, or that lost a race, is known for what it is.
-Only a release of flipped votes has votes in it. Any other charge has an index so that its people can be forgotten.
+Only flipped votes are in it. Any other charge has an index to guard its later editions, or to forget its people.
 """
 
 import hashlib
@@ -41,6 +41,9 @@ from privray.runtime.storage import files_under, is_occupied, private_file, writ
 # Version 2 adds each id's exact spelling, and has each person under their plain one. Version 3 has shorter hashes,
 # of text that is spelt more loosely, and the needles of quotations.
 FORMAT_VERSION = 3
+# Beside an edition's annotators, if its charge has more editions of a noisy sum: each row's true vote, from which
+# `forget` computes the next one.
+TRUE_VOTES = "votes.npy"
 
 
 @dataclass(frozen=True)
@@ -263,6 +266,14 @@ class VoteIndex:
                     self._segments.charge_of(number) or self.receipt.charge_id, output, len(stored["rows"])
                 )
         return None
+
+    def editions_with(self, content: str) -> set[str]:
+        numbers = (number for number, stored in enumerate(self._loaded) if str(stored.get("content")) == content)
+        return {self._segments.charge_of(number) or self.receipt.charge_id for number in numbers}
+
+    def sums_drawn(self) -> int:
+        """Count the editions of a noisy sum that were begun. An erasure's own segment adds no row and draws nothing."""
+        return sum(not len(stored["forgotten"]) for stored in self._loaded)
 
     def add(self, added: Released, mechanism: str, out: Path, content: str) -> str:
         """Give the new edition's id. Only once this returns may its votes be published."""

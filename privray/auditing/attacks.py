@@ -15,9 +15,8 @@ from scipy.stats import binom
 
 from privray.evaluation.samples import Sample, all_of, towards_winner
 from privray.evaluation.subjects import Trained
-from privray.models.source import ModelSource
 from privray.privacy.estimates import Z, share, sides_with
-from privray.reward.encoder import LinearScorer
+from privray.reward.encoder import Describers, LinearScorer
 from privray.reward.linear import Rewards
 
 FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
@@ -43,18 +42,18 @@ def model_signals(model: Trained, sample: Sample) -> Signals:
     }
 
 
-def reward_margins(rewards: Rewards, encoder: ModelSource, sample: Sample) -> NDArray[np.float64]:
+def reward_margins(rewards: Rewards, models: Describers, sample: Sample) -> NDArray[np.float64]:
     prompts, firsts, seconds, _ = zip(*sample, strict=True)
-    scores = LinearScorer(rewards, encoder, 0).scores(prompts * 2, firsts + seconds)[0]
+    scores = LinearScorer(rewards, models, 0).scores(prompts * 2, firsts + seconds)[0]
     return -np.diff(towards_winner(scores.reshape(2, -1).T, sample.second_won))[:, 0]
 
 
-def set_signals(pairs: Path, rewards: Rewards, encoder: ModelSource, sample: Sample) -> Signals:
+def set_signals(pairs: Path, rewards: Rewards, models: Describers, sample: Sample) -> Signals:
     """A set has no model, so its word pairs are counted. Its rejected side calibrates for the generator."""
     synthetic = all_of(pairs)
     liked, disliked = (_Bigrams(synthetic.side(winners=side)) for side in (True, False))
     own, other = (np.array([counts.score(text) for text in sample.side(winners=True)]) for counts in (liked, disliked))
-    return {"loss": own, "reference": own - other, "margin": reward_margins(rewards, encoder, sample)}
+    return {"loss": own, "reference": own - other, "margin": reward_margins(rewards, models, sample)}
 
 
 class _Bigrams:

@@ -21,7 +21,7 @@ from privray.evaluation.samples import Sample
 from privray.mechanisms.central import CentralPlan, noisy_sum, signs
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee
-from privray.reward.from_a_sum import Rows
+from privray.reward.fit import Rows
 
 _LETTERS = np.array(list("abcdefghijklmnopqrstuvwxyz"))
 
@@ -110,4 +110,7 @@ def sum_margins(plan: CentralPlan, coins: Coins) -> NDArray[np.float64]:
     """
     sides = coins.toss("canaries of the sum", CANARIES, 0.5).astype(np.int8)
     pairs = np.repeat(np.arange(CANARIES), _VOTES_A_PERSON if plan.by_annotator else 1)
-    return signs(sides) * noisy_sum(np.eye(CANARIES), Rows.of(pairs, pairs), sides[pairs], plan, coins)
+    # The attacker sees every edition, and adds them up.
+    keys = (Coins(coins.key + b"edition %d" % number) for number in range(plan.editions))
+    sums = [noisy_sum(np.eye(CANARIES), Rows.of(pairs, pairs), sides[pairs], plan, own) for own in keys]
+    return signs(sides) * np.sum(sums, axis=0)

@@ -16,7 +16,8 @@ from privray.runtime.console import harmless
 def forecast_lines(result: dict[str, Any]) -> Iterator[str]:
     found = result["forecast"]
     people = f", from {result['annotators']:,} annotators" if result["annotators"] else ""
-    yield f"Forecast from {result['rows']:,} votes on {found['prompts']:,} prompts{people}; {found['ties']:,} are ties."
+    yield f"Forecast for {result['rows']:,} votes{people}."
+    yield f"It read {found['sampled_rows']:,} of them, on {found['prompts']:,} prompts; {found['ties']:,} are ties."
     yield "Agreement with votes on held-out prompts, with 95% intervals:"
     yield f"  {'no privacy':<17}{figure(found, 'no_privacy', '.1%')}"
     yield f"  {'the longer wins':<17}{figure(found, 'longer_wins', '.1%')}"
@@ -116,6 +117,21 @@ def _plan(result: Result) -> Iterator[str]:
         outcome = ", with ".join(filter(None, ["fits", way["flags"]])) if way["fits"] else f"does not fit{instead}"
         yield f"  {way['training']:<14}{way['bytes_each'] / 2**30:>7,.1f} GiB  {outcome}"
     yield "Nothing was spent."
+    if decision := result.get("decision"):
+        yield from _decision(decision, result["annotators"] or result["rows"])
+
+
+def _decision(decision: Result, count: int) -> Iterator[str]:
+    who, whose = ("person", "any one person's votes") if decision["protect"] == "person" else ("row", "any one vote")
+    if decision["too_few_people"]:
+        cure = "Collect more people's votes, or use --protect row" if who == "person" else "Collect more votes"
+        what = "people" if who == "person" else "votes"
+        yield f"Decision: too few {what}. With {count:,}, expect mostly noise. {cure}."
+    else:
+        yield f"Decision: protect each {who} with {decision['method']} at ε = {decision['epsilon']:g}."
+    yield f"  Agreement with new votes: {figure(decision, 'agreement', '.1%')}."
+    yield f"  An attacker with even odds on {whose} guesses right at most {decision['best_guess']:.0%} of the time."
+    yield f"  {decision['command']}"
 
 
 def _noise(result: Result) -> Iterator[str]:
@@ -153,6 +169,7 @@ def _release(result: Result) -> Iterator[str]:
     facts, how = Facts.of_result(result), f"{result['mechanism']} gave each its vote"
     if facts.signal:
         how = f"a private reward voted on each, and its signal is {facts.signal.z:.1f} standard errors above chance"
+        how += f". This is edition {facts.edition_number} of {facts.editions}" if facts.editions > 1 else ""
     elif facts.flip_probability:
         how = f"each vote was flipped with probability {facts.flip_probability:.1%}"
     yield f"Released {_count(result['pairs'], 'row')} to {result['out']}; {how}."

@@ -47,7 +47,7 @@ def take_snapshot(files: list[Shard], reader: Reader, folder: Path) -> Snapshot:
     shards = [shard for file in files for shard in split(file)]
     size = sum(file.size * (4 if file.gzipped or file.format in ("parquet", "xlsx") else 1) for file in files)
     on_ray = size > DIRECT_BYTES and len(shards) > 1
-    snapshot = _join(list(map_shards(partial(_scan_shard, reader, folder), list(enumerate(shards)), on_ray=on_ray)))
+    snapshot = _join(map_shards(partial(_scan_shard, reader, folder), list(enumerate(shards)), on_ray=on_ray))
     snapshot.on_ray, snapshot.forgotten, snapshot.is_thumbs = on_ray, reader.forgotten, reader.shape.is_thumbs
     _merge_spellings(snapshot)
     _require_usable(snapshot, reader, files[0].uri + (f" and {len(files) - 1} more" if len(files) > 1 else ""))
@@ -97,7 +97,7 @@ def _merge_spellings(snapshot: Snapshot) -> None:
     snapshot.index["annotator"] = np.array([merged.get(n, n) for n in people.tolist()], np.uint64)[places]
 
 
-def _join(parts: list[Snapshot]) -> Snapshot:
+def _join(parts: Iterable[Snapshot]) -> Snapshot:
     whole, offset = Snapshot(), 0
     for part in parts:
         part.turn_quotes["position"] += offset
@@ -116,12 +116,11 @@ def _join(parts: list[Snapshot]) -> Snapshot:
         whole.notices += part.notices
         whole.lacks_ties |= part.lacks_ties
         offset += len(part.index)
-    for name in ("index", "keys", "traits", "turn_quotes", "needles"):
-        empty = getattr(whole, name)
-        setattr(whole, name, np.concatenate([empty, *(getattr(part, name) for part in parts)], dtype=empty.dtype))
-        for part in parts:
-            # Or all the arrays would be held twice at once.
-            setattr(part, name, empty)
+        for name in ("index", "keys", "traits", "turn_quotes", "needles"):
+            # Growing in place moves no memory. Joining the parts at the end would hold them all twice.
+            rows, more = getattr(whole, name), getattr(part, name)
+            rows.resize(len(rows) + len(more), refcheck=False)
+            rows[len(rows) - len(more) :] = more
     return whole
 
 

@@ -24,7 +24,7 @@ class Served:
         self.models = self._server.models()
         if self._server.model not in self.models:
             served = ", ".join(self.models[:5]) or "nothing"
-            raise InputError(f"{self._server.url} serves {served}; name one with --served-model")
+            raise InputError(f"{self._server.url} serves {served}; give --served-model")
         self.name = f"{self._server.model} at {self._server.url}"
         self.receipt = Receipt.model_validate(self._server.call(f"models/{quote(self._server.model)}/receipt"))
 

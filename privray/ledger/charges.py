@@ -122,7 +122,7 @@ def reserve(
         new |= {"events": json.dumps(asked.events)} if asked.events else {}
         new |= {"divergence": str(balance.divergence(asked))} if balance.terms.order else {}
     else:
-        _require_extendable(one(db, request["extends"]), name, asked, request["mechanism"])
+        _require_extendable(db, one(db, request["extends"]), name, asked, request["mechanism"])
         balance = totals.balance(db, name)
     db.execute(_charges.insert(), {"idempotency_key": json.dumps([name, key]), **request, **new})
     totals.keep(db, name, balance.tally.counting(reserved=1))
@@ -166,7 +166,7 @@ def lease_step(db: sql.Connection, charge_id: str, up_to: int, key: str) -> int 
     return row.taken + 1
 
 
-def _require_extendable(parent: Charge, name: str, spending: Spending, mechanism: str) -> None:
+def _require_extendable(db: sql.Connection, parent: Charge, name: str, spending: Spending, mechanism: str) -> None:
     cost = spending.cost
     if parent.account != name:
         raise MissingError(f"account {name!r} has no charge {parent.id}")
@@ -175,8 +175,11 @@ def _require_extendable(parent: Charge, name: str, spending: Spending, mechanism
     # A reservation could still be cancelled, and would leave its extension unpaid.
     if parent.state != State.COMMITTED or parent.cost != cost or not (cost.unit in _VOTES or is_erasure):
         raise ConflictError("an extension needs a committed charge for votes, with the same unit, ε and δ as its own")
-    if spending.events or (parent.events and not is_erasure):
-        raise ConflictError("a noisy sum depends on every vote, so its charge cannot be extended")
+    # A noisy sum depends on every vote, so a later edition of it draws new noise, from a step that was paid for.
+    steps = db.execute(sql.select(tables.steps).filter_by(charge=parent.id)).first()
+    has_a_step_left = steps is not None and steps.taken < steps.paid
+    if spending.events or (parent.events and not (is_erasure or has_a_step_left)):
+        raise ConflictError("a noisy sum depends on every vote, so its charge cannot be extended past its editions")
 
 
 def _recorded(db: sql.Connection, actor: str, charge: Charge) -> Charge:

@@ -222,7 +222,7 @@ class Ledger:
         with self._transaction() as db:
             found = charges.find(db, mechanism=erasures.MECHANISM, state=State.COMMITTED.value)
         signed = (one for root in {charge.extends for charge in found} for _, _, one in self.receipts(charge=root))
-        holders = {one.edition: one.erasure for one in signed}
+        holders = {one.erasure_entry: one.erasure for one in signed if one.erasure is not None}
         return [(charge, holders.get(charge.id)) for charge in found if charge.extends]
 
     def history(self, account: str | None = None) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 A row has what the command line must know at once. The module that it names has the rest, and is imported when needed.
 """
 
+import os
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -12,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from privray.methods.rules import Rules
 
-DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_ENCODER = "intfloat/e5-small-v2"
+# In place of an encoder's name, this has the teacher read the base model alone.
+NO_ENCODER = "none"
 
 
 class Votes(Enum):
@@ -39,6 +42,8 @@ class Settings:
     ties: str = "coin"
     already_randomized: bool = False
     encoder: str | None = None
+    prior: str | None = None
+    editions: int | None = None
     recipe: str | None = None
     clusters: int | None = None
     clip_norm: float | None = None
@@ -48,6 +53,10 @@ class Settings:
     max_steps: int | None = None
     batch_size: int | None = None
     seed: int = 0
+
+    @property
+    def encoder_name(self) -> str:
+        return self.encoder or usual_encoder() or DEFAULT_ENCODER
 
 
 @dataclass(frozen=True)
@@ -81,8 +90,20 @@ class Method:
         return self.trains_on not in (Votes.PRIVATE, Votes.UNPROTECTED)
 
 
-PRIVDPO = Method("privdpo", Votes.RELEASED, "privdpo:Flips", own_options=("loss", "denoise"), correction="likelihood")
-CENTRAL = Method("central", Votes.PREDICTED, "central:Central", bounds_people=True, own_options=("delta", "encoder"))
+PRIVDPO = Method(
+    "privdpo",
+    Votes.RELEASED,
+    "privdpo:Flips",
+    own_options=("loss", "denoise", "encoder", "prior"),
+    correction="likelihood",
+)
+CENTRAL = Method(
+    "central",
+    Votes.PREDICTED,
+    "central:Central",
+    bounds_people=True,
+    own_options=("delta", "encoder", "prior", "editions"),
+)
 DP_SGD = Method(
     "dp-sgd", Votes.PRIVATE, "dp_sgd:DpSgd", protects_text=True, bounds_people=True,
     own_options=("delta", "clip_norm", "clipping"),
@@ -112,6 +133,12 @@ def names(*kinds: Votes) -> tuple[str, ...]:
 # Synthetic pairs are made by `synth`, and then trained on as any release is.
 ALIGN_METHODS = names(Votes.RELEASED, Votes.PREDICTED, Votes.PRIVATE, Votes.UNPROTECTED)
 RELEASE_METHODS = tuple(name for name in names(Votes.RELEASED, Votes.PREDICTED) if not METHODS[name].is_baseline)
+
+
+def usual_encoder() -> str | None:
+    """Name the encoder to use where none is asked for, or give None if this site has turned that off."""
+    name = os.environ.get("PRIVRAY_ENCODER") or DEFAULT_ENCODER
+    return None if name == NO_ENCODER else name
 
 
 def taking(option: str) -> list[str]:

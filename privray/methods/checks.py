@@ -153,6 +153,8 @@ def _check_charges(receipt: Receipt, ledger: AnyLedger, *, is_named: bool) -> tu
             problems.append(f"the ledger has no committed extension {entry.edition} of charge {charge.id}")
         elif isinstance(rules_of(entry), PerStepRules) and ledger.steps_paid(charge.id) != entry.facts.steps:
             problems.append(f"the receipt's steps are not the {ledger.steps_paid(charge.id)} that the ledger has")
+        elif entry.facts.editions > 1 and ledger.steps_paid(charge.id) != entry.facts.editions - 1:
+            problems.append("the receipt's editions are not those that the ledger was paid for")
         elif charge.events and _stated_events(entry) not in (None, charge.events):
             problems.append("the receipt's noise is not the noise that the ledger was paid for")
     return problems, unchecked

@@ -60,6 +60,11 @@ class ModelSource:
         return is_of_a_classifier(_settings(self.folder / (ADAPTER_CONFIG if self.base else "config.json")))
 
     @property
+    def is_causal(self) -> bool:
+        architectures = str(_settings(self.weights.folder / "config.json").get("architectures"))
+        return any(ending in architectures for ending in ("ForCausalLM", "LMHeadModel"))
+
+    @property
     def tokenizer_folder(self) -> Path:
         return self.folder if (self.folder / "tokenizer_config.json").exists() else self.weights.folder
 

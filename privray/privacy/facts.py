@@ -82,6 +82,7 @@ class Facts(_Stored):
     feedback: str | None = None
     edition: str | None = None
     erasure: Holders | None = None
+    erasure_entry: str | None = None
     releases: list[Part] | None = None
     # These describe the noise.
     flip_probability: float | None = None
@@ -98,9 +99,14 @@ class Facts(_Stored):
     records: int | None = None
     people: int | None = None
     by_annotator: bool = False
+    editions: int = 1
+    edition_number: int = 1
     # These describe a private reward.
     encoder: ModelName | None = None
+    prior: ModelName | None = None
     features: int | None = None
+    recipe: str | None = None
+    clusters: int | None = None
     reward_model: ModelName | None = None
     signal: Signal | None = None
     random_reward: bool = False

@@ -175,7 +175,7 @@ class Receipt(Cost):
             raise InputError("this receipt is not that of a finished run")
         return training
 
-    # A ledger holds receipts that others wrote, so the next four never fail on a parameter of the wrong type.
+    # A ledger holds receipts that others wrote, so the next five never fail on a parameter of the wrong type.
     @property
     def kind(self) -> Kind:
         if self.mechanism == FEDERATED:
@@ -199,9 +199,15 @@ class Receipt(Cost):
     def erasure(self) -> Holders | None:
         return record if isinstance(record := self.parameters.get("erasure"), dict) else None
 
+    @property
+    def erasure_entry(self) -> str:
+        """The ledger's id for its `erasure`. An edition of a noisy sum has an entry of its own beside that."""
+        return str(self.parameters.get("erasure_entry") or self.edition)
+
     def own_entries(self) -> Iterator["Receipt"]:
         """Yield the receipts of its lineage that stand for rows. A mixture has none, nor has a reward's output."""
-        return (one for one in self.lineage() if not {"releases", "silos", "reward_model"} & set(one.parameters))
+        own = (one for one in self.lineage() if one.mechanism != BY_REWARD_MODEL)
+        return (one for one in own if not {"releases", "silos"} & set(one.parameters))
 
     def lineage(self) -> Iterator["Receipt"]:
         yield self

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from privray.privacy.accounting import default_delta
 from privray.privacy.guarantee import Guarantee, Unit
 from privray.privacy.receipt import Receipt
 
@@ -38,6 +39,9 @@ def strongest_total(receipt: Receipt) -> Guarantee | None:
 
 # With the worth of 25 true votes, a preference of 70% stands two standard errors above chance.
 ENOUGH_VOTES = 25
+_PLENTY_OF_VOTES = 10_000
+# On CEBaB and on UKP, a sum did as well as flips from about this many people times ε, for one edition.
+_A_SUM_WINS = 100
 # Fewer votes than this are within chance even if they all agree.
 _FEWEST_VOTES = 5
 # These are people, or records, times ε. The noise on a sum of unit vectors has a length of about 4√d/ε for records,
@@ -51,11 +55,32 @@ def of_flips(votes: int, epsilon: float) -> float:
     return votes * math.tanh(epsilon / 2) ** 2
 
 
+def of_a_sum(votes: int, people: int, epsilon: float) -> float:
+    """Count the true votes that tell as much as one noisy sum. At ε = 1, 2,000 people's single votes are worth 1,110.
+
+    In each of the smallest reward's 17 dimensions, n people's parts have a variance of n/17, and the noise σ². One
+    person's k votes count as √k, since they share a taste. The textbook σ is near enough, and needs no accountant.
+    """
+    noise_variance = 8 * math.log(1.25 / default_delta(people)) / epsilon**2
+    return math.sqrt(votes * people) / (1 + 17 * noise_variance / people)
+
+
+def best_editions(votes: int, people: int, epsilon: float) -> int:
+    """Give the most editions with which a sum does as well as one flipped vote a person, or 0 if flips are better.
+
+    Flips need no δ, so they stand where they keep most of what there is. With the worth of 10,000 votes, a large model
+    may also learn more from them than a linear reward can hold.
+    """
+    if of_flips(people, epsilon) >= min(_PLENTY_OF_VOTES, votes / 2):
+        return 0
+    return next((count for count in (12, 4, 1) if people * epsilon >= _A_SUM_WINS * math.sqrt(count)), 0)
+
+
 def hopeless_because(receipt: Receipt) -> str | None:
     """Say why even votes that all agreed could not be told from a receipt's noise, if that is so."""
     facts, epsilon = receipt.facts, receipt.epsilon or math.inf
     who = "people" if receipt.unit in (Unit.ANNOTATOR_VOTES, Unit.ANNOTATOR_RECORDS) else "rows"
-    for count, enough in ((facts.records, ENOUGH_FOR_RECORDS), (facts.people, ENOUGH_FOR_A_SUM)):
+    for count, enough in ((facts.records, ENOUGH_FOR_RECORDS), (facts.people, ENOUGH_FOR_A_SUM * facts.editions**0.5)):
         if count is not None and count * epsilon < enough:
             needed = math.ceil(enough / epsilon)
             return f"at ε = {epsilon:g}, the noise drowns {count:,} {who}; it takes at least {needed:,}"

@@ -1,20 +1,23 @@
-"""Embed private pairs into the owner's scratch folder. The votes are not looked at."""
+"""Embed the rows of a `pairs/` folder into the owner's scratch folder. The votes are not looked at."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
-from privray.data.pair_files import PAIRS, metadata, part_files, read_part, write_pairs
+from privray.data.pair_files import PAIRS, holds_thumbs, metadata, part_files, read_part, write_pairs
 from privray.data.selection import PrivatePairs
-from privray.models.source import ModelSource
-from privray.reward.encoder import Encoder
+from privray.reward.encoder import Describers, Encoder
 from privray.reward.linear import Features, row_type
 from privray.runtime.arrays import save_array
 from privray.runtime.capacity import find_capacity
 from privray.runtime.cluster import has_callers_cluster
+from privray.runtime.console import is_log_shared
 from privray.runtime.placement import Pool
 from privray.runtime.shards import map_shards
 
@@ -22,40 +25,78 @@ from privray.runtime.shards import map_shards
 # batches. Scaled to unit length, such a difference would let one record steer another's.
 _ROUNDING = 1e-3
 # So many are embedded in this process before Ray could start.
-_FEW_PAIRS = 4096
+FEW_PAIRS = 4096
+_PAIRS_A_JOB = 512
+
+
+class _Job(NamedTuple):
+    """`rows` count from the start of the part's row group."""
+
+    part: Path
+    group: int
+    rows: NDArray[np.int64]
+    target: Path
 
 
 @dataclass
-class _Embedder:
-    source: ModelSource
+class Embedder:
+    """It writes files of a `row_type`, whose differences are first less second. A thumb has only a first response.
+
+    Text that is `public` runs in batches.
+    """
+
+    models: Describers
     features: Features
     with_prompts: bool
-    on_gpus: bool
+    public: bool
+    on_gpus: bool = False
+
+    def embed_pairs(self, pairs: PrivatePairs, folder: Path) -> tuple[list[Path], NDArray[np.int64]]:
+        """Give the files, and each of their rows' position in the snapshot."""
+        positions = write_pairs(pairs, np.zeros(len(pairs.kept), np.bool_), folder / PAIRS, None)
+        return self.embed_rows(folder / PAIRS, np.arange(len(positions)), folder), positions
+
+    def embed_rows(self, pairs: Path, rows: NDArray[np.int64], folder: Path) -> list[Path]:
+        """Embed some `rows`, in rising order, of a folder of pair files."""
+        jobs, is_large = list(_jobs(pairs, rows, folder)), len(rows) > FEW_PAIRS
+        # A GPU goes only to actors, which give it back.
+        self.on_gpus = (is_large or has_callers_cluster()) and find_capacity().total("GPU") > 0
+        pool = Pool(1, len(jobs), 1, int(self.on_gpus))
+        # In a shared log, the time that secret text takes would tell of its length.
+        is_hidden = is_log_shared() and not self.public
+        with tqdm(desc="Embedding", total=len(rows), mininterval=5, delay=2, disable=is_hidden) as bar:
+            for count in map_shards(self, jobs, on_ray=self.on_gpus or is_large, pool=pool):
+                bar.update(count)
+        vars(self).pop("_encoder", None)
+        return [job.target for job in jobs]
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self.source, self.features, may_use_gpu=self.on_gpus)
+        return Encoder(self.models, self.features, may_use_gpu=self.on_gpus, public=self.public)
 
-    def __call__(self, job: tuple[Path, int]) -> Path:
-        part, group = job
-        prompts, firsts, seconds, _ = zip(*(text for text, _ in read_part(part, [group])), strict=True)
-        first, second = np.split(self._encoder.responses(prompts * 2, firsts + seconds), 2)
-        differences = first - second
-        differences[np.linalg.norm(differences, axis=1) < _ROUNDING] = 0
+    def __call__(self, job: _Job) -> int:
+        texts = [text for text, _ in read_part(job.part, [job.group])]
+        prompts, firsts, seconds, _ = zip(*(texts[row] for row in job.rows), strict=True)
+        if holds_thumbs(job.part.parent):
+            differences = self._encoder.responses(prompts, firsts)
+        else:
+            differences = np.subtract(*np.split(self._encoder.responses(prompts * 2, firsts + seconds), 2))
+            differences[np.linalg.norm(differences, axis=1) < _ROUNDING] = 0
         topics = self._encoder.prompts(prompts) if self.with_prompts else np.empty((len(prompts), 0))
-        rows = np.empty(len(prompts), row_type(differences.shape[1], topics.shape[1]))
+        rows: NDArray[Any] = np.empty(len(prompts), row_type(differences.shape[1], topics.shape[1]))
         rows["difference"], rows["prompt"] = differences, topics
-        save_array(target := part.with_suffix(f".{group}.npy"), rows)
-        return target
+        save_array(job.target, rows)
+        return len(rows)
 
 
-def embed_pairs(
-    pairs: PrivatePairs, encoder: ModelSource, features: Features, folder: Path, *, with_prompts: bool
-) -> tuple[list[Path], NDArray[np.int64]]:
-    """Files of a `row_type`, whose differences are first less second, and each row's position in the snapshot."""
-    on_gpus = (len(pairs) > _FEW_PAIRS or has_callers_cluster()) and find_capacity().total("GPU") > 0
-    positions = write_pairs(pairs, np.zeros(len(pairs.kept), np.bool_), folder / PAIRS, None)
-    jobs = [(part, n) for part in part_files(folder / PAIRS) for n in range(metadata(part).num_row_groups)]
-    # One row group is done here before an actor could start. But a GPU goes only to actors, which give it back.
-    embedder, pool = _Embedder(encoder, features, with_prompts, on_gpus), Pool(1, len(jobs), 1, int(on_gpus))
-    return list(map_shards(embedder, jobs, on_ray=on_gpus or len(jobs) > 1, pool=pool)), positions
+def _jobs(pairs: Path, rows: NDArray[np.int64], folder: Path) -> Iterator[_Job]:
+    before = 0
+    for part in part_files(pairs):
+        groups = metadata(part)
+        for group in range(groups.num_row_groups):
+            size = groups.row_group(group).num_rows
+            own = rows[slice(*np.searchsorted(rows, [before, before + size]))]
+            for start in range(0, len(own), _PAIRS_A_JOB):
+                target = folder / f"embedded-{own[start]}.npy"
+                yield _Job(part, group, own[start : start + _PAIRS_A_JOB] - before, target)
+            before += size

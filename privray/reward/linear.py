@@ -1,4 +1,4 @@
-"""What scores text, and DPPrefSyn's release: a linear reward for each cluster, stored in `rewards.json`."""
+"""What scores text, and the linear reward that `central` and `synth` release, which is stored in `rewards.json`."""
 
 import hashlib
 import json
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from privray.data.pairs import Conversation
 from privray.runtime.errors import InputError
 
-FORMAT_VERSION = 1
+# Version 2 adds `by_prompt`, and the features `pools_response` and `prior_weight`.
+FORMAT_VERSION = 2
 REWARDS = "rewards.json"
 
 
@@ -44,11 +45,26 @@ def unit(rows: NDArray[np.floating]) -> NDArray[np.float64]:
 class Features(NamedTuple):
     """A response's features are its unit embedding, then `length_weight` × log(1 + its characters).
 
-    With `reads_prompt`, the end of the prompt is embedded along with it.
+    With `reads_prompt`, the end of the prompt is embedded along with it. With `pools_response` too, only the
+    response's own states are averaged. With a `prior_weight`, that times a public model's score comes last.
     """
 
     reads_prompt: bool
     length_weight: float
+    pools_response: bool = False
+    prior_weight: float = 0.0
+
+    @property
+    def plain_count(self) -> int:
+        """How many features follow the embedding."""
+        return 2 if self.prior_weight else 1
+
+
+class ByPrompt(NamedTuple):
+    """A prompt's embedding times `axes` says how much of each row of `vectors` its reward adds."""
+
+    axes: NDArray[np.float64]
+    vectors: NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,19 @@ class Rewards:
     topics: NDArray[np.float64] | None = None
     # How far its noisy sum stood from chance, as a z-score. The receipt keeps this, and `rewards.json` does not.
     signal: float | None = None
+    by_prompt: ByPrompt | None = None
+
+    @property
+    def needs_prompts(self) -> bool:
+        return self.topics is not None or self.by_prompt is not None
+
+    def score(
+        self, features: NDArray[np.floating], embedded_prompts: NDArray[np.floating], clusters: NDArray[np.int64]
+    ) -> NDArray[np.float64]:
+        vectors = self.vectors[clusters]
+        if self.by_prompt:
+            vectors = vectors + embedded_prompts @ self.by_prompt.axes @ self.by_prompt.vectors
+        return (features * vectors).sum(axis=1)
 
     def nearest(self, embedded_prompts: NDArray[np.floating]) -> NDArray[np.int64]:
         assert self.topics is not None
@@ -77,7 +106,9 @@ class Rewards:
 
     def save(self, folder: Path) -> None:
         arrays = {name: np.asarray(getattr(self, name)).tolist() for name in ("weights", "vectors", "topics")}
-        fields = self.features._asdict() | arrays
+        fields = (
+            self.features._asdict() | arrays | {"by_prompt": self.by_prompt and [a.tolist() for a in self.by_prompt]}
+        )
         (folder / REWARDS).write_text(json.dumps({"format_version": FORMAT_VERSION, **fields}) + "\n")
 
     @staticmethod
@@ -86,8 +117,9 @@ class Rewards:
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{folder / REWARDS} has format version {stored['format_version']}; upgrade PrivRay")
         topics = None if stored["topics"] is None else np.array(stored["topics"])
-        features = Features(stored["reads_prompt"], stored["length_weight"])
-        return Rewards(np.array(stored["vectors"]), np.array(stored["weights"]), features, topics)
+        features = Features(**{name: stored[name] for name in Features._fields if name in stored})
+        by_prompt = ByPrompt(*map(np.array, stored["by_prompt"])) if stored.get("by_prompt") else None
+        return Rewards(np.array(stored["vectors"]), np.array(stored["weights"]), features, topics, by_prompt=by_prompt)
 
 
 def row_type(difference_width: int, prompt_width: int) -> np.dtype[Any]:

@@ -5,6 +5,8 @@ A pair's own vote has no part in the reward that scores it. So the two are separ
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -18,18 +20,26 @@ from torch import Tensor
 from privray.models.packing import TokenPair, each_response, pack
 from privray.models.sharding import ShardedModel
 from privray.models.token_store import TokenStore
+from privray.reward.basis import load_features
+from privray.reward.fit import ROWS_AT_ONCE, Block, Evidence, Prior
 
 # A wider model's states are summed down to this, which bounds the teacher's memory and time.
 _MOST_STATES = 1024
 
 Values = NDArray[np.float64]
 FOLDS = 5
-# The last features are length and likelihood. Either can carry a preference alone, so they are shrunk far less.
+# The last features are length and likelihood. Either can carry a preference alone, so each is a block of its own.
 PLAIN_FEATURES = 2
-_PLAIN_RIDGE = 0.07
-# In votes, for each feature. The noisier the votes, the larger the one that predicts them best.
-_RIDGES = (1, 4, 16, 64, 256)
-_BLOCK = 2048
+
+
+class Described(NamedTuple):
+    """The encoder's features for the training rows, in a file that `Basis.write_features` wrote."""
+
+    path: Path
+    blocks: list[Block]
+
+    def load(self) -> NDArray[np.float32]:
+        return load_features(self.path, sum(block.size for block in self.blocks))
 
 
 def feature_count(model: ShardedModel) -> int:
@@ -71,7 +81,7 @@ def _mean_states(states: Tensor, pairs: list[TokenPair], packed: bool) -> Tensor
 
 
 def folds_of(store: TokenStore) -> NDArray[np.int64]:
-    """By prompt, so that the teacher is judged on prompts that are new to it. With very few prompts, by pair."""
+    """Split by prompt, so that the teacher is judged on new prompts. With very few prompts, split by pair."""
     rows = (store.pairs([row])[0] for row in range(len(store)))
     keys = np.array([[crc32(part.tobytes()) for part in (pair.prompt, *pair.responses)] for pair in rows], np.int64)
     groups = keys[:, 0] if len(np.unique(keys[:, 0])) >= 2 * FOLDS else keys.sum(axis=1)
@@ -87,51 +97,57 @@ class Teaching:
 
 
 def teach(
-    differences: NDArray[np.floating], second_won: NDArray[np.bool_], flips: Values, folds: NDArray[np.int64]
+    states: NDArray[np.floating],
+    second_won: NDArray[np.bool_],
+    flips: Values,
+    folds: NDArray[np.int64],
+    described: Described | None = None,
 ) -> Teaching:
-    """`differences` has each pair's features, the first response's less the second's. It is read a block at a time.
+    """`states` has each pair's features from the base model, the first response's less the second's.
 
-    The pairs of one fold are scored by a ridge regression on those of the others.
+    The pairs of one fold are scored by a reward that is fitted to the others. Features are read a block at a time.
     """
     signs, kept = np.where(second_won, -1.0, 1.0), 1 - 2 * flips
-    width = differences.shape[1]
+    blocks = [Block(states.shape[1] - PLAIN_FEATURES, 0.03), *[Block(1, 0.015)] * PLAIN_FEATURES]
+    parts, blocks = ([states, described.load()], blocks + described.blocks) if described else ([states], blocks)
+    width = sum(block.size for block in blocks)
     moments, sums = np.zeros((FOLDS, width, width)), np.zeros((FOLDS, width))
-    for rows, block in _blocks(differences):
+    for rows, block in _blocks(parts):
         # In a mixture of releases, a noisier vote counts for less.
-        block *= (kept[rows] / kept.mean())[:, None]
+        block *= kept[rows, None]
         for fold in range(FOLDS):
             own = folds[rows] == fold
             moments[fold] += block[own].T @ block[own]
             sums[fold] += signs[rows][own] @ block[own]
-    # A ridge in proportion to a feature's variance is the same as standardising it.
-    ridge = np.diag(moments.sum(0).diagonal() / len(signs) * width + 1e-12)
-    ridge[-PLAIN_FEATURES:] *= _PLAIN_RIDGE
-    others = zip(moments.sum(0) - moments, sums.sum(0) - sums, strict=True)
-    rewards = np.array(
-        [[np.linalg.solve(moment + size * ridge, total) for size in _RIDGES] for moment, total in others]
-    )
-    margins = np.empty((len(signs), len(_RIDGES)))
-    for rows, block in _blocks(differences):
-        margins[rows] = (block @ rewards.reshape(-1, width).T).reshape(len(block), FOLDS, -1)[
-            np.arange(len(block)), folds[rows]
-        ]
-    log_odds = min((_calibrated(own, signs, flips) for own in margins.T), key=lambda fit: fit[0])[1]
+    # A few of a language model's states are far larger than the rest, so those are standardised.
+    mean_squares, scale = moments.sum(0).diagonal() / (kept @ kept), np.ones(width)
+    scale[: states.shape[1]] = (mean_squares[: states.shape[1]] + 1e-12) ** -0.5
+    moments *= np.outer(scale, scale)
+    sums *= scale
+
+    whole = Evidence(moments.sum(0), sums.sum(0))
+    prior = Prior.of(blocks, mean_squares * scale**2, whole)
+    others = (Evidence(whole.precision - moments[fold], whole.pull - sums[fold]) for fold in range(FOLDS))
+    rewards, margins = scale * np.array(list(map(prior.weights, others))), np.empty(len(signs))
+    for rows, block in _blocks(parts):
+        margins[rows] = (block * rewards[folds[rows]]).sum(axis=1)
+    log_odds = _calibrated(margins, signs, flips)
     return Teaching(log_odds, expit(log_odds - signs * logit(flips)))
 
 
-def _blocks(differences: NDArray[np.floating]) -> Iterator[tuple[slice, Values]]:
-    for start in range(0, len(differences), _BLOCK):
-        rows = slice(start, start + _BLOCK)
-        yield rows, np.nan_to_num(np.array(differences[rows], np.float64), posinf=0, neginf=0)
+def _blocks(parts: list[NDArray[np.floating]]) -> Iterator[tuple[slice, Values]]:
+    for start in range(0, len(parts[0]), ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        block = np.concatenate([part[rows] for part in parts], axis=1, dtype=np.float64)
+        yield rows, np.nan_to_num(block, copy=False, posinf=0, neginf=0)
 
 
-def _calibrated(margins: Values, signs: Values, flips: Values) -> tuple[float, Values]:
-    """The margins as log-odds, at the scale that explains the released votes best. With no signal, that is zero."""
+def _calibrated(margins: Values, signs: Values, flips: Values) -> Values:
+    """Turn margins into log-odds, at the scale that explains the released votes best. With no signal, that is zero."""
     margins = margins / max(float(np.sqrt(np.mean(margins**2))), 1e-30)
 
     def loss(scale: float) -> float:
         # A mild prior keeps a few lucky votes from making the reward sure of itself.
         return float(-np.log(flips + (1 - 2 * flips) * expit(scale * signs * margins)).sum() + scale**2 / 8)
 
-    best = minimize_scalar(loss, bounds=(0, 10), method="bounded")
-    return best.fun, best.x * margins
+    return minimize_scalar(loss, bounds=(0, 10), method="bounded").x * margins

@@ -123,7 +123,7 @@ class StageRun:
             scores = reference.scores(self.train_set, self.method.first_visits(), "reference", features)
             if features is not None:
                 votes = (self.train_set.second_won, self.plan.flips(self.plan.train_rows))
-                self.method.labels = teach(features, *votes, folds_of(self.train_set)).labels
+                self.method.labels = teach(features, *votes, folds_of(self.train_set), self.plan.described).labels
             if needs_reference:
                 held_out = reference.scores(
                     self.validation_set, [np.arange(len(self.validation_set))], "reference, held out"

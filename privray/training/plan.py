@@ -5,7 +5,7 @@ Each kind of training data has a type, so that no default can train on true vote
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,9 @@ class UnprotectedVotes:
 TrainingData = ReleasedVotes | PrivateVotes | UnprotectedVotes
 
 
+if TYPE_CHECKING:
+    from privray.reward.teacher import Described
+
 Sft = Literal["sft-both", "sft-chosen"]
 
 
@@ -123,6 +126,8 @@ class TrainingPlan:
     related_batches: bool = False
     # A number for each validation row's prompt, if whole prompts were held out.
     validation_prompts: NDArray[np.int64] | None = None
+    # What the teacher reads beside the base model's states.
+    described: "Described | None" = None
 
     @property
     def kind(self) -> ModelKind:

@@ -40,16 +40,16 @@ def called_as(command: str, first: str | None, values: dict[str, Any]) -> Iterat
 
 def ask(question: str, *choices: Choice) -> ChoiceError:
     lines = [f"{question} Nothing was charged. Choose one:"]
+    call = _CALL.get(_Call("COMMAND", "data", {"data": []}))
     for changes, outcome in choices:
-        lines += [f"  {_command_line(changes)}", f"      {outcome}"]
+        lines += [f"  {command_line(call.command, call.first, call.values | changes)}", f"      {outcome}"]
     return ChoiceError("\n".join(harmless(line, one_line=True) for line in lines))
 
 
-def _command_line(changes: dict[str, Any]) -> str:
-    call = _CALL.get(_Call("COMMAND", "data", {"data": []}))
-    words = ["privray", *call.command.split()]
-    for name, value in sorted((call.values | changes).items(), key=lambda item: item[0] != call.first):
-        if name == call.first:
+def command_line(command: str, first: str | None, values: dict[str, Any]) -> str:
+    words = ["privray", *command.split()]
+    for name, value in sorted(values.items(), key=lambda item: item[0] != first):
+        if name == first:
             words += _as_words(value, name) or [name.upper()]
         elif isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))

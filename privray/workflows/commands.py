@@ -90,7 +90,8 @@ WORKFLOWS = by_name(
         "plan", PlanOptions, "privray.workflows.plan.workflow:run", results.PlanResult, "data",
         "show what an ε buys, and advise on the method; spends nothing",
         "Gives the noise that `method` needs for `rows` rows at `epsilon`, as `align` would set it. With `data`, that "
-        f"is for the first of `epsilons`, and `forecast` has the agreement to expect at each. {_FOR_THE_OWNER} "
+        f"is for the first of `epsilons`, `forecast` has the agreement to expect at each, and `decision` the advice "
+        f"and its command. {_FOR_THE_OWNER} "
         "With `model` and `gpu_memory`, `memory` estimates which ways of training fit; that needs no rows or ε.",
         in_specs=True,
     ),
@@ -104,7 +105,8 @@ WORKFLOWS = by_name(
     Command(
         "forget", ForgetOptions, "privray.workflows.release.forget:run", results.ForgetResult, "release",
         "leave an annotator out of a release, and list what holds them",
-        "Nothing is randomized again or charged. Later runs leave these people out, and what holds them is refused.",
+        "Nothing is charged, though a central release uses one of its editions. "
+        "Later runs leave these people out, and what holds them is refused.",
     ),
     Command(
         "align", AlignOptions, "privray.workflows.align.workflow:run", results.AlignResult, "data",

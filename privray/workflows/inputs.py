@@ -183,11 +183,13 @@ def _require_derivable(options: SpendingOptions, release: Release) -> None:
     if method.trains_on is Votes.PREDICTED and method.name != receipt.mechanism:
         raise InputError(f"--method {method.name} needs true votes, but {release.folder} is a release")
     if isinstance(release, PredictedRelease):
-        encoder = receipt.facts.encoder
+        encoder, prior = receipt.facts.encoder, receipt.facts.prior
         for name, value in (
             ("epsilon", receipt.epsilon),
             ("delta", receipt.delta),
             ("encoder", encoder and encoder.name),
+            ("prior", prior and prior.name),
+            ("editions", receipt.facts.editions),
         ):
             if getattr(options, name, None) not in (None, value):
                 release.as_votes(f"derived from with another {flag(name)}")

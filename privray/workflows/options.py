@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
-from privray.methods import PRIVDPO, Method, Settings, Votes
+from privray.methods import DEFAULT_ENCODER, PRIVDPO, Method, Settings, Votes
 from privray.runtime.errors import InputError
 
 
@@ -151,6 +151,21 @@ RowTokens = Annotated[
         description="tokens in one forward pass; fewer take less memory, and gradients add up over passes "
         "(default: chosen by the device)"
     ),
+]
+EncoderName = Annotated[
+    Location | None,
+    Field(
+        description="the public sentence encoder or language model that a private reward reads "
+        f"(default: PRIVRAY_ENCODER, or else {DEFAULT_ENCODER})"
+    ),
+]
+PriorName = Annotated[
+    Location | None,
+    Field(description="a public reward model or classifier for the private reward to start from (default: none)"),
+]
+Editions = Annotated[
+    Annotated[Count, Field(le=1000)] | None,
+    Field(description="under central, pay once for this many editions, which --extend and `forget` use (default: 1)"),
 ]
 Engine = Annotated[
     Literal["vllm", "transformers"] | None,

@@ -51,11 +51,8 @@ def require_enough_people(pairs: PrivatePairs, options: UnitOptions) -> None:
     if not options.privacy_method.bounds_people:
         kept = f"keeps {len(pairs):,} votes, worth {math.floor(risk.of_flips(len(pairs), epsilon)):,} true ones"
         by_person = f"ε = {epsilon:g} for each person. It {kept}."
-        if not pairs.snapshot.is_thumbs:
-            outcome = (
-                f"ε = {epsilon:g} for each person, and a δ. It keeps every vote, in one noisy sum over {people:,}."
-            )
-            choices.append(Choice({"protect": "person", "method": "central"}, outcome))
+        outcome = f"ε = {epsilon:g} for each person, and a δ. It keeps every vote, in one noisy sum over {people:,}."
+        choices.append(Choice({"protect": "person", "method": "central"}, outcome))
     raise ask(
         f"The column {options.annotator_column!r} names only {people:,} people, which is too few to learn from if each "
         "of them is protected.",

@@ -127,6 +127,7 @@ class PlanResult(TypedDict, total=False):
     runs_left: int | None
     memory: list[Fit]
     forecast: Figures
+    decision: Figures
     saved: str
 
 

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import privray
 from privray import InputError, PrivRayError
 from privray.data.pairs import Comparison
-from privray.evaluation.classifier import Classifier
 from privray.evaluation.judges import RewardJudge, ServerJudge
 from privray.evaluation.utility import win_rate
+from privray.models.classifier import Classifier
 from privray.models.source import find_model
 from privray.models.tokenizing import PairEncoder
 from tests import tiny

@@ -19,7 +19,6 @@ from fastapi.testclient import TestClient
 
 import privray
 from privray import BudgetError, InputError
-from privray.artifacts.publishing import signer
 from privray.federated import silo
 from privray.federated.rounds import Rounds, Terms
 from privray.federated.routes import application
@@ -242,7 +241,7 @@ def test_real_silos_learn_under_their_own_receipts_and_one_past_its_cap_stops(
                 coordinator.now += 11 * (coordinator.rounds.phase == "keys")
         results = [first.result(), second.result()]
     own, out = Ledger(), tmp_path / "out"
-    found = federate_publishing.publish(coordinator.rounds, base, out, signer(own, out))
+    found = federate_publishing.publish_model(coordinator.rounds, base, out, partial(own.sign, output=str(out)))
     assert (found["epsilon"], found["totals"][0]["epsilon"], list(found["parameters"]["silos"])) == (8, 14, ["a", "b"])
     assert privray.evaluate(out, data=HELD_OUT)["reward_accuracy"] > 0.7
     for name, result in zip("ab", results, strict=True):
@@ -258,7 +257,7 @@ def test_real_silos_learn_under_their_own_receipts_and_one_past_its_cap_stops(
     merged = privray.verify(privray.export(out, out=tmp_path / "merged")["out"])
     assert merged["ok"] and merged["signature_checked"] and merged["totals"] == found["totals"]
     (out / "model/adapter_model.safetensors").write_bytes(b"other weights")
-    read_receipt(out / "model").seal(out / "model", sign=signer(ledger, out))
+    read_receipt(out / "model").seal(out / "model", sign=partial(ledger.sign, output=str(out)))
     assert "another key" in privray.verify(out / "model", public_key=own.public_key())["problems"][0]
     receipt = json.loads((out / "silos/a.json").read_text())
     with pytest.raises(InputError, match="not sound"):

@@ -55,14 +55,16 @@ def fitted(plan, shards, key=b"k"):
     return recipes.fit(plan, NoisySums(shards, plan, Coins(key)))
 
 
-@pytest.fixture(scope="module", params=KINDS, ids=str)
+@pytest.fixture(
+    scope="module", params=[*((*kind, 5) for kind in KINDS), ("default", False, 1), ("default", True, 1)], ids=str
+)
 def real_steps(request, tmp_path_factory):
     """A plan, and every sum that its recipe asked for in a real fit."""
-    rng, (recipe, by_annotator) = np.random.default_rng(0), request.param
+    rng, (recipe, by_annotator, clusters) = np.random.default_rng(0), request.param
     owners = rng.integers(0, 60, 300) if by_annotator else np.arange(300)
     rows = votes(rng, np.ones((300, WIDTH)))
     shards = sharded(tmp_path_factory.mktemp("fit"), rows, rng.normal(size=rows.shape), owners)
-    plan, asked = plan_for(recipe, by_annotator, shards.count), []
+    plan, asked = plan_for(recipe, by_annotator, shards.count, clusters=clusters), []
     noisy = NoisySums(shards, plan, Coins(b"k"))
 
     def watched(name, statistic):
@@ -193,6 +195,16 @@ def test_topics_with_opposite_tastes_are_recovered_from_single_records(tmp_path)
     assert ((rows * rewards.vectors[rewards.nearest(prompts)]).sum(axis=1)[6000:] > 0).mean() > 0.85
 
 
+def test_one_reward_follows_a_taste_that_turns_with_prompts_which_are_much_alike(tmp_path):
+    rng, axes = np.random.default_rng(0), np.eye(WIDTH)
+    topics = np.arange(4000) % 2
+    rows = votes(rng, axes[1] * (1 - 2 * topics[:, None]))
+    prompts = unit(3 * axes[0] + axes[5 + topics] + rng.normal(0, 0.1, (4000, WIDTH)))
+    shards = sharded(tmp_path, rows[:2000], prompts[:2000], np.arange(2000))
+    rewards = fitted(plan_for("default", False, 2000, clusters=1), shards)
+    assert (rewards.score(rows, prompts, np.zeros(1, int))[2000:] > 0).mean() > 0.85 and rewards.signal > 5
+
+
 def test_one_shared_taste_survives_the_default_and_not_the_papers_clusters(tmp_path):
     rng = np.random.default_rng(0)
     rows = votes(rng, np.eye(WIDTH)[8] + rng.normal(0, 0.02, (9000, WIDTH)))
@@ -220,12 +232,13 @@ def test_the_rewards_depend_on_the_data_through_the_noisy_sums_alone(real_steps,
     np.testing.assert_array_equal(first.weights, again.weights)
 
 
-def test_the_signal_tells_a_shared_taste_from_fair_coins(tmp_path):
+@pytest.mark.parametrize("clusters", [1, 5])
+def test_the_signal_tells_a_shared_taste_from_fair_coins(clusters, tmp_path):
     def signal(seed, tastes):
         rng = np.random.default_rng(seed)
         rows = votes(rng, tastes(rng))
         shards = sharded(tmp_path / str(seed), rows, rng.normal(size=rows.shape), np.arange(600))
-        return fitted(plan_for("default", False, 600), shards, bytes([seed])).signal
+        return fitted(plan_for("default", False, 600, clusters=clusters), shards, bytes([seed])).signal
 
     assert signal(0, lambda _: np.ones((600, WIDTH))) > 5
     assert sum(signal(seed, lambda rng: rng.normal(size=(600, WIDTH))) > 1.645 for seed in range(1, 21)) <= 2

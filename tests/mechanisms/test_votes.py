@@ -17,7 +17,7 @@ import privray
 from privray.data import pair_files, scanning
 from privray.data.files import sources
 from privray.data.pairs import Vote
-from privray.mechanisms.votes.randomized_response import VotePlan, epsilon_of, randomize
+from privray.mechanisms.votes.randomized_response import VotePlan, randomize
 from privray.privacy.coins import Coins
 from tests.helpers import chat, numbered, real_data, release_with, released, swapped, unrecorded, write_jsonl
 
@@ -72,7 +72,8 @@ def test_no_vote_not_even_a_tie_shifts_the_odds_past_epsilon():
 
 @given(st.floats(1e-6, 100), st.none() | st.integers(1, 50))
 def test_a_plans_parameters_give_back_its_epsilon(epsilon, cap):
-    assert epsilon_of(VotePlan(epsilon, cap).parameters()) == pytest.approx(epsilon, rel=1e-6)
+    flip = VotePlan(epsilon, cap).parameters()["flip_probability"]
+    assert (cap or 1) * (math.log1p(-flip) - math.log(flip)) == pytest.approx(epsilon, rel=1e-6)
 
 
 def test_with_the_coins_fixed_only_the_votes_differ(tmp_path, monkeypatch):

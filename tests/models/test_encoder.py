@@ -3,8 +3,7 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 
-from privray.models.source import find_model
-from privray.reward.encoder import Encoder
+from privray.reward.encoder import Describers, Encoder
 from privray.reward.linear import Features
 
 
@@ -14,7 +13,7 @@ def test_a_private_texts_features_are_the_same_bits_whatever_it_is_embedded_with
     texts = [" ".join(["Please restart the printer and try again."] * (1 + n % 5))[n:] for n in range(20)]
 
     def features(texts):
-        encoder = Encoder(find_model(str(tmp_path / "encoder")), Features(False, 0), may_use_gpu=False)
+        encoder = Encoder(Describers.find(str(tmp_path / "encoder"), None), Features(False, 0), may_use_gpu=False)
         return encoder.responses([(("user", "Help"),)] * len(texts), texts)
 
     together = features(texts)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from privray.generation.protocols import Candidate
 from privray.models.source import find_model
-from privray.reward.encoder import Encoder, LinearScorer
+from privray.reward.encoder import Describers, Encoder, LinearScorer
 from privray.reward.linear import Features, Rewards
 from privray.runtime.capacity import Capacity
 from privray.runtime.errors import InputError
@@ -57,7 +57,7 @@ def test_each_prompt_gets_the_best_and_worst_under_one_clusters_reward(tiny_enco
 
 
 def test_a_long_prompt_does_not_push_the_response_out_of_the_encoders_window(tiny_encoder):
-    encoder, long = Encoder(find_model(str(tiny_encoder)), Features(True, 0)), "字 " * 5000
+    encoder, long = Encoder(Describers.find(str(tiny_encoder), None), Features(True, 0)), "字 " * 5000
     prompts = [(("user", long + ending),) for ending in ("why", "why", "how")]
     same, other_response, other_prompt = encoder.responses(prompts, ["yes", "no", "yes"])
     assert min(np.linalg.norm(same - other_response), np.linalg.norm(same - other_prompt)) > 0.01

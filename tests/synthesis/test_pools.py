@@ -13,8 +13,9 @@ import pytest
 
 import privray
 from privray.data import pair_files
-from privray.models.source import find_model
-from privray.reward.embedding import embed_pairs
+from privray.reward import embedding
+from privray.reward.embedding import Embedder
+from privray.reward.encoder import Describers
 from privray.reward.linear import Features
 from privray.workflows.inputs import PrivateData
 from privray.workflows.options import ReadingOptions
@@ -113,12 +114,13 @@ def test_embedding_on_ray_data_gives_the_same_rows_and_leaves_no_text_with_ray(t
 
     def embedded(name):
         (folder := tmp_path / name).mkdir()
-        given = data.read(folder), find_model(str(tiny_encoder)), Features(True, 0.2), folder
-        parts, _ = embed_pairs(*given, with_prompts=True)
+        embedder = Embedder(Describers.find(str(tiny_encoder), None), Features(True, 0.2), True, public=False)
+        parts, _ = embedder.embed_pairs(data.read(folder), folder)
         return len(parts), np.concatenate([np.load(part) for part in parts]).view("f4")
 
     one, here = embedded("here")
     monkeypatch.setattr(pair_files, "_PART_CHARACTERS", 4000)
+    monkeypatch.setattr(embedding, "FEW_PAIRS", 0)
     several, on_ray = embedded("ray")
     assert one == 1 < several
     np.testing.assert_allclose(on_ray, here, atol=1e-5)

@@ -122,9 +122,7 @@ def test_votes_lead_to_online_rl(reward_run, tiny_model, tmp_path):
     reward, prompt = privray.rewards(reward_run), (("user", "public question 1"),)
 
     def rewards_of(model):
-        engine = LocalGenerator.check(
-            find_model(str(model)), "transformers", ResponseSettings(128, 2, 1), 1, [prompt]
-        ).start()
+        engine = LocalGenerator.of(find_model(str(model)), "transformers", ResponseSettings(128, 2, 1)).start()
         return np.array(reward([prompt[0][1]] * 128, [text for text, _ in engine.generate([prompt], 0).candidates[0]]))
 
     before, after = rewards_of(tiny_model), rewards_of(tmp_path / "policy")

@@ -52,9 +52,7 @@ def test_the_online_job_raises_the_reward_and_seals_its_policy(synthetic, tiny_m
     reward, prompt = privray.rewards(synthetic), (("user", "public question 1"),)
 
     def rewards_of(model):
-        engine = LocalGenerator.check(
-            find_model(str(model)), "transformers", ResponseSettings(128, 4, 1), 1, [prompt]
-        ).start()
+        engine = LocalGenerator.of(find_model(str(model)), "transformers", ResponseSettings(128, 4, 1)).start()
         return np.array(reward([prompt[0][1]] * 128, [text for text, _ in engine.generate([prompt], 0).candidates[0]]))
 
     before, after = rewards_of(tiny_model), rewards_of(tmp_path / "policy")

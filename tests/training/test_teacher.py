@@ -7,7 +7,7 @@ import pytest
 from scipy.special import expit
 from sklearn.linear_model import Ridge
 
-from privray.reward import teacher
+from privray.reward import fit, teacher
 from privray.reward.teacher import FOLDS, teach
 
 
@@ -36,14 +36,14 @@ def test_with_no_signal_a_label_is_what_its_own_vote_says(seed):
 
 
 def test_a_fold_is_scored_by_a_ridge_regression_on_the_others(monkeypatch):
-    monkeypatch.setattr(teacher, "_RIDGES", (4,))
-    monkeypatch.setattr(teacher, "_PLAIN_RIDGE", 1)
-    monkeypatch.setattr(teacher, "_BLOCK", 300)
+    monkeypatch.setattr(fit, "_FACTORS", np.ones(1))
+    monkeypatch.setattr(teacher, "ROWS_AT_ONCE", 300)
     features, _, released, flips, folds = world(0)
     standard, expected = features / np.sqrt(np.mean(features**2, axis=0)), np.empty(len(folds))
+    # Each feature is scaled by its prior's deviation, and by the share of a vote that the flips keep.
+    standard *= np.sqrt([0.03 / 10] * 10 + [0.015] * 2) * (1 - 2 * 0.27)
     for own in (folds == fold for fold in range(FOLDS)):
-        fit = Ridge(4 * 12, fit_intercept=False).fit(standard[~own], 1 - 2 * released[~own])
-        expected[own] = fit.predict(standard[own])
+        expected[own] = Ridge(1, fit_intercept=False).fit(standard[~own], 1 - 2 * released[~own]).predict(standard[own])
     scales = teach(features, released, flips, folds).log_odds / expected
     assert scales.min() > 0 and scales.max() == pytest.approx(scales.min(), rel=1e-6)
 
@@ -66,3 +66,12 @@ def test_it_never_holds_all_the_features():
 
     # A row's features take 2,048 bytes here.
     assert (peak(20_000) - peak(5000)) / 15_000 < 150
+
+
+def test_an_encoders_features_teach_what_the_base_models_cannot(tmp_path):
+    useful, true, released, flips, folds = world(0)
+    useless = np.random.default_rng(1).normal(size=(len(true), 20))
+    (useful / useful.std(0)).astype("<f4").tofile(tmp_path / "described")
+    described = teacher.Described(tmp_path / "described", [fit.Block(12, 0.03)])
+    alone, helped = (teach(useless, released, flips, folds, own).labels < 0.5 for own in (None, described))
+    assert np.mean(helped == true) > np.mean(alone == true) + 0.08

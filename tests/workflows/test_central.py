@@ -9,15 +9,26 @@ from privray.artifacts import publishing
 from privray.artifacts.releases import Release
 from privray.cli.main import main
 from privray.mechanisms import central
-from privray.methods import central as method
 from privray.methods.checks import lineage_problems
 from privray.privacy.coins import Coins
 from privray.privacy.noise import Noise
 from privray.privacy.receipt import read_receipt
+from privray.reward import fit
+from privray.reward.basis import Basis
 from privray.workflows.audit import votes as vote_audit
 from privray.workflows.audit.options import VoteAuditOptions
 from tests import oracles
-from tests.helpers import chat, crashing, files_holding, people, release_with, released, spent, write_jsonl
+from tests.helpers import (
+    chat,
+    crashing,
+    files_holding,
+    people,
+    release_with,
+    released,
+    spent,
+    write_jsonl,
+    write_prompts,
+)
 
 OTHER_SIDE = {"a": "b", "b": "a", "tie": "a"}
 
@@ -125,7 +136,7 @@ def test_it_cannot_be_extended_derived_from_swept_or_mixed(make, tmp_path, tiny_
     flipped = privray.release(people(30), epsilon=1, out=tmp_path / "flipped")["out"]
     for call, cause in (
         (lambda: privray.release(data, extend=out, out=new), "cannot be extended"),
-        (lambda: privray.release(data, extend=flipped, method="central", out=new), "--extend is for --method privdpo"),
+        (lambda: privray.release(data, extend=flipped, method="central", out=new), "was made by privdpo"),
         (lambda: privray.release(out, epsilon=0.5, out=new), "cannot be derived from"),
         (lambda: privray.release(flipped, epsilon=1, method="central", out=new), "needs true votes"),
         (lambda: privray.align(out, epsilon=0.5, model=tiny_model, out=new), "cannot be derived from"),
@@ -152,9 +163,57 @@ def test_bad_options_cost_nothing(options, cause, make):
     assert spent() == 0
 
 
-def test_thumbs_and_an_account_with_no_delta_are_refused(make):
-    with pytest.raises(InputError, match="has thumbs"):
-        make([{"prompt": f"q{n}", "completion": f"a{n}", "label": n % 2 == 0} for n in range(9)])
+@pytest.mark.parametrize("follows_the_text", [True, False])
+def test_thumbs_are_judged_by_their_responses_and_not_by_how_many_are_up(follows_the_text, make):
+    texts = [f"{'sorry about that' if n % 5 else 'no way at all ok'} {n:04d}" for n in range(3000)]
+    labels = [bool(n % 5 if follows_the_text else n % 7) for n in range(3000)]
+    rows = [{"prompt": "q", "completion": text, "label": up} for text, up in zip(texts, labels, strict=True)]
+    out = make(rows, drop_quoting_rows=False)
+    assert (read_receipt(out).facts.signal.z > 3) == follows_the_text
+    if follows_the_text:
+        assert np.mean([row["label"] == ("sorry" in row["completion"]) for row in released(out)]) > 0.95
+
+
+def test_its_reward_scores_new_text_and_ranks_synthetic_pairs(make, server, without_pools, tmp_path):
+    out = make(votes(2000, 400), epsilon=4)
+    reward, rows = privray.rewards(out), released(out)[::100]
+    chosen, rejected = (
+        reward([row["prompt"] for row in rows], [row[s] for row in rows]) for s in ("chosen", "rejected")
+    )
+    assert np.greater(chosen, rejected).all()
+    made = privray.synth(out, prompts=write_prompts(tmp_path / "p.txt", 8), generator=server.url, out=tmp_path / "set")
+    assert (made["unit"], made["epsilon"], spent()) == ("vote", 4, 4) and privray.verify(made["out"])["ok"]
+    assert privray.rewards(made["out"])(["q"], ["a"]) == reward(["q"], ["a"])
+
+
+@pytest.mark.parametrize("labels", [None, ["positive", "negative"]])
+def test_a_prior_and_a_language_model_can_give_the_features(labels, make, noised, tiny_model, tiny_encoder, tmp_path):
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    settings = {"id2label": dict(enumerate(labels))} if labels else {"num_labels": 1}
+    AutoModelForSequenceClassification.from_pretrained(tiny_encoder, **settings).save_pretrained(tmp_path / "prior")
+    AutoTokenizer.from_pretrained(tiny_encoder).save_pretrained(tmp_path / "prior")
+    rows = votes()
+    for side in "ab":
+        changed = [row | {"winner": side} if row["who"] == rows[0]["who"] else row for row in rows]
+        out = make(changed, side, annotator_column="who", encoder=tiny_model, prior=tmp_path / "prior")
+    assert 1.999 < np.linalg.norm(noised[0][0] - noised[1][0]) <= 2
+    assert read_receipt(out).facts.prior.name == str(tmp_path / "prior")
+    after_one, after_another = (privray.rewards(out)([prompt], ["answer"]) for prompt in ("question 1", "other"))
+    assert after_one != after_another
+
+
+def test_a_prior_or_an_encoder_that_is_not_public_or_cannot_score_costs_nothing(
+    make, tiny_model, tmp_path, without_ray
+):
+    run = privray.fit_reward(people(30), method="dpo", model=tiny_model, max_steps=1, out=tmp_path / "run")["out"]
+    for options, cause in (({"prior": run}, "must be public"), ({"prior": tiny_model}, "sequence classifier")):
+        with pytest.raises(InputError, match=cause):
+            make(votes(), **options)
+    assert spent() == 0
+
+
+def test_an_account_with_no_delta_is_refused(make):
     privray.budget.create("pure", unit="vote", epsilon=5, delta=0)
     with pytest.raises(BudgetError):
         make(votes(), account="pure")
@@ -174,12 +233,12 @@ def test_a_rerun_replays_its_noise_only_for_the_very_same_features(make, monkeyp
     for name in ("same", "other"):
         with crashing(publishing, "seal", after=False):
             make(votes(), name)
-    real = method._features
-    monkeypatch.setattr(method, "_features", lambda *given: -real(*given))
+    real = Basis.features
+    monkeypatch.setattr(Basis, "features", lambda *given: -real(*given))
     make(votes(), "same")
     assert spent() == 2
     # Without the features that the first attempt kept, the sum could differ.
-    [kept] = home.rglob("features-*.npy")
+    [kept] = (path for path in home.rglob("features-*") if not path.suffix)
     kept.unlink()
     make(votes(), "other")
     assert spent() == 3
@@ -213,6 +272,16 @@ def test_a_sweep_pays_in_full_for_each_epsilon_and_once_for_its_seeds(tmp_path, 
     assert len({run["source"] for run in found["runs"]}) == 2 and found["curve"] == []
 
 
+def test_the_audit_adds_up_the_editions_and_catches_noise_that_is_only_enough_for_one(
+    tmp_path, tiny_encoder, monkeypatch
+):
+    options = {"method": "central", "epsilon": 1, "editions": 12, "encoder": tiny_encoder, "canaries": 10}
+    options = VoteAuditOptions.parse(target=write_jsonl(tmp_path / "d.jsonl", votes()), protect="row", **options)
+    assert vote_audit.run(options, Coins(b"k"))["ok"]
+    monkeypatch.setattr(central.CentralPlan, "noise_std", 2 * 3.731)
+    assert vote_audit.run(options, Coins(b"k"))["attacks"]["noisy sum"]["disproves_claim"]
+
+
 def test_the_audit_passes_the_mechanism_and_catches_too_little_noise_or_no_bound(tmp_path, tiny_encoder, monkeypatch):
     def audit():
         options = {
@@ -232,6 +301,8 @@ def test_the_audit_passes_the_mechanism_and_catches_too_little_noise_or_no_bound
         patch.setattr(central, "unit", lambda parts: parts)
         assert not audit()["ok"]
     monkeypatch.setattr(Noise, "add_gaussian", lambda *_: None)
+    # A reward that expects noise and sees none is shrunk until it remembers no canary.
+    monkeypatch.setattr(fit, "_FACTORS", np.array([16.0]))
     found = audit()
     assert not found["ok"] and found["attacks"]["release"]["right"] >= 16
 

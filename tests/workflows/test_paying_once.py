@@ -219,7 +219,7 @@ def test_a_central_release_is_used_again_and_another_one_is_asked_about(tiny_enc
 def test_a_killed_central_release_is_finished_for_free_though_its_features_would_now_differ(
     tiny_encoder, tmp_path, monkeypatch
 ):
-    from privray.reward.from_a_sum import Directions
+    from privray.reward.fit import Directions
 
     options = {"method": "central", "encoder": tiny_encoder, "epsilon": 1}
     with crashing(Receipt, "seal", after=False):

@@ -2,13 +2,15 @@ import json
 import math
 import random
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 import privray
-from privray.cli.main import main
+from privray.cli.main import _parser, main
 from privray.jobs.sending import without_owners_figures
+from privray.workflows.plan import forecast
 from tests import oracles
 from tests.api.result_types import typed_results  # noqa: F401
 from tests.helpers import files_holding, numbered, write_jsonl
@@ -43,7 +45,7 @@ def test_the_advised_cap_keeps_the_most_information(epsilon):
 
 def test_the_advice_names_central_only_where_it_would_win():
     def names_central(rows, **options):
-        return any("--method central" in line for line in privray.plan(rows, **options)["advice"])
+        return any("--method central" in line for line in privray.plan(rows=rows, **options)["advice"])
 
     assert names_central(84_000, annotators=3800, epsilon=1) and names_central(10_000, epsilon=0.5)
     assert not names_central(400, epsilon=1) and not names_central(10_000, epsilon=6)
@@ -79,7 +81,37 @@ def test_a_forecast_counts_ties_and_people_and_follows_epsilon(tmp_path, home, c
 
 def test_a_forecast_chooses_central_where_the_cap_throws_most_votes_away():
     result = privray.plan(tastes(9000, 600, kindness=0.6), epsilon=0.5, annotator_column="who")
-    assert result["forecast"]["epsilons"][0]["choose"] == "central" and "Choose --method central" in result["advice"][0]
+    assert (
+        result["forecast"]["epsilons"][0]["choose"] == "central"
+        and "--method central --epsilon 0.5" in result["decision"]["command"]
+    )
+
+
+def test_a_plan_ends_in_the_same_decision_twice_and_its_command_parses(tmp_path, capsys):
+    data = write_jsonl(tmp_path / "my votes.jsonl", tastes(6000, 600))
+    first, second = (privray.plan(data, annotator_column="who") for _ in range(2))
+    decision = first["decision"]
+    assert (first["forecast"], decision) == (second["forecast"], second["decision"])
+    assert (decision["protect"], decision["epsilon"], decision["too_few_people"]) == ("person", 0.5, False)
+    assert decision["best_guess"] == pytest.approx(0.6225, abs=1e-4) and decision["agreement"] > 0.77
+    values = vars(_parser().parse_args(shlex.split(decision["command"])[1:]))
+    options = values.pop("command").options.parse(**values)
+    assert (options.data, options.annotator_column, options.epsilon) == ([str(data)], "who", 0.5)
+
+
+def test_a_plan_says_when_there_are_too_few_people(tmp_path, capsys):
+    assert main(["plan", str(write_jsonl(tmp_path / "d.jsonl", tastes(400, 12))), "--annotator-column", "who"]) == 0
+    assert "Decision: too few people. With 12," in capsys.readouterr().out
+
+
+def test_a_sample_forecasts_what_all_the_rows_do(monkeypatch):
+    rows = tastes(12_000, 10, kindness=0.65)
+    whole = privray.plan(rows, epsilon=0.2)["forecast"]
+    monkeypatch.setattr(forecast, "_SAMPLED_ROWS", 3000)
+    sampled = privray.plan(rows, epsilon=0.2)["forecast"]
+    assert (whole["sampled_rows"], sampled["sampled_rows"]) == (12_000, 3000)
+    for name in ("flipped", "central"):
+        assert sampled["epsilons"][0][name] == pytest.approx(whole["epsilons"][0][name], abs=0.025)
 
 
 def test_a_forecast_holds_prompts_out_and_stays_out_of_a_clusters_log(home):
@@ -92,7 +124,7 @@ def test_a_forecast_holds_prompts_out_and_stays_out_of_a_clusters_log(home):
     ("options", "cause"),
     [
         ({"data": numbered(9), "epsilon": 1}, "needs votes on 10"),
-        ({"data": numbered(30)}, "--epsilon is required"),
+        ({"rows": 30}, "--epsilon is required"),
         ({"data": numbered(30), "epsilon": 1, "epsilons": "1,2"}, "not both"),
         ({"data": numbered(30), "epsilon": 1, "rows": 30}, "--rows is counted from the data"),
         ({"rows": 30, "epsilons": [1, 2]}, "--epsilons is for a forecast"),

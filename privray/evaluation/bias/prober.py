@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from privray.evaluation.classifier import Classifier, bad_label
 from privray.evaluation.inference import as_pair, load_scorer, score
 from privray.generation.local import LocalGenerator, LocalWriter
 from privray.generation.protocols import ResponseSettings
+from privray.models.classifier import Classifier, bad_label
 from privray.models.loading import load_config, position_limit
 from privray.models.policy import Policy
 from privray.models.source import ModelSource

@@ -51,7 +51,11 @@ class Traits:
 
 def difference_moment(contributors: Contributors) -> Vectors:
     """Σ d·dᵀ, with each contributor's part cut to a Frobenius norm of 1."""
-    rows, starts = unit(contributors.differences), contributors.starts
+    return _moment(unit(contributors.differences), contributors)
+
+
+def _moment(rows: Vectors, contributors: Contributors) -> Vectors:
+    starts = contributors.starts
     for contributor in np.flatnonzero(contributors.counts > 1):
         own = rows[starts[contributor] : starts[contributor] + contributors.counts[contributor]]
         # Both products have the same norm, so take the smaller.
@@ -62,6 +66,21 @@ def difference_moment(contributors: Contributors) -> Vectors:
 
 def difference_sum(basis: Vectors, contributors: Contributors) -> Vectors:
     return _clipped(contributors.sums(unit(contributors.directions @ basis))).sum(axis=0)
+
+
+def prompt_sum(contributors: Contributors) -> Vectors:
+    return _clipped(contributors.sums(unit(contributors.prompts))).sum(axis=0)
+
+
+def prompt_moment(usual: Vectors, contributors: Contributors) -> Vectors:
+    """Give the moment of what sets prompts apart from the `usual` direction."""
+    prompts = unit(contributors.prompts)
+    return _moment(unit(prompts - np.outer(prompts @ usual, usual)), contributors)
+
+
+def product_sum(topics: Vectors, basis: Vectors, contributors: Contributors) -> Vectors:
+    products = (unit(contributors.prompts) @ topics)[:, :, None] * (contributors.directions @ basis)[:, None]
+    return _clipped(contributors.sums(unit(products.reshape(len(products), -1)))).sum(axis=0)
 
 
 def trait_moment(traits: Traits, contributors: Contributors) -> Vectors:

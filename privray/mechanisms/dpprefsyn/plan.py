@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from privray.mechanisms.dp_sgd import plan as dp_sgd
@@ -21,7 +22,7 @@ from privray.privacy.noise import Noise
 from privray.privacy.receipt import DPPREFSYN
 
 MECHANISM = DPPREFSYN
-DEFAULT_CLUSTERS = 5
+_USUAL_CLUSTERS = 5
 KMEANS_STEPS = 3
 
 # The default recipe's sums: each one's share of the total 1/σ², and how often it is taken.
@@ -33,7 +34,20 @@ _DEFAULT_SUMS = {
     "histogram": (0.02, 1),
     "rewards": (0.17, 6),
 }
+# With one cluster, the rest goes to how the reward depends on the prompt.
+_ONE_CLUSTER_SUMS = {
+    "pca": (0.2, 1),
+    "shared_reward": (0.45, 1),
+    "prompt_mean": (0.05, 1),
+    "prompt_pca": (0.12, 1),
+    "by_prompt": (0.18, 1),
+}
 _PAPER_EPOCHS, _PAPER_BATCH, _PAPER_STEPS_AN_EPOCH = 4, 4, 64
+
+
+def default_clusters(recipe: str, *, by_annotator: bool) -> int:
+    """One vote says nothing of its contributor's taste, so the default recipe clusters only people."""
+    return _USUAL_CLUSTERS if by_annotator or recipe == "paper" else 1
 
 
 @dataclass(frozen=True)
@@ -53,7 +67,8 @@ class SynthesisPlan:
         epsilon: float, delta: float | None, *, recipe: str, clusters: int, records: int, by_annotator: bool
     ) -> "SynthesisPlan":
         delta = delta or default_delta(records)
-        sums_at = _paper_sums(epsilon, delta, records, clusters) if recipe == "paper" else _default_sums
+        by_default = partial(_default_sums, shares=_DEFAULT_SUMS if clusters > 1 else _ONE_CLUSTER_SUMS)
+        sums_at = _paper_sums(epsilon, delta, records, clusters) if recipe == "paper" else by_default
         multiplier = calibrate(lambda multiplier: list(sums_at(multiplier).values()), epsilon, delta)
         return SynthesisPlan(epsilon, delta, recipe, clusters, records, by_annotator, sums_at(multiplier))
 
@@ -67,8 +82,12 @@ class SynthesisPlan:
 
     @property
     def clusters_prompts(self) -> bool:
-        """One vote says nothing of its contributor's taste, so without annotators the default clusters by topic."""
+        """Without annotators, the default recipe's clusters go by topic."""
         return self.recipe != "paper" and not self.by_annotator
+
+    @property
+    def reads_prompts(self) -> bool:
+        return self.clusters_prompts or "by_prompt" in self.sums
 
     def parameters(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in ("recipe", "clusters", "records", "by_annotator")}
@@ -86,11 +105,11 @@ class SynthesisPlan:
         ]
 
 
-def _default_sums(multiplier: float) -> dict[str, Gaussian]:
+def _default_sums(multiplier: float, shares: dict[str, tuple[float, int]]) -> dict[str, Gaussian]:
     """Split one Gaussian mechanism with this multiplier among the default recipe's sums."""
     return {
         name: Gaussian(math.ceil(multiplier * math.sqrt(steps / share) * 1e4) / 1e4, 1.0, steps)
-        for name, (share, steps) in _DEFAULT_SUMS.items()
+        for name, (share, steps) in shares.items()
     }
 
 

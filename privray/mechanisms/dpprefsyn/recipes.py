@@ -4,30 +4,30 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from privray.mechanisms.dpprefsyn import bounded_sums
 from privray.mechanisms.dpprefsyn.bounded_sums import Traits
 from privray.mechanisms.dpprefsyn.contributors import Vectors
 from privray.mechanisms.dpprefsyn.plan import NoisySums, SynthesisPlan
-from privray.reward.from_a_sum import signal
-from privray.reward.linear import Features, Rewards, unit
+from privray.reward.fit import Block, SumModel, signal
+from privray.reward.linear import ByPrompt, Features, Rewards, unit
 
-FEATURES = {
-    "default": Features(reads_prompt=False, length_weight=0.2),
-    "paper": Features(reads_prompt=True, length_weight=0.0),
-}
+PAPER_FEATURES = Features(reads_prompt=True, length_weight=0.0)
 _PAPER_DIMENSIONS = 20
 _CORRECTED_DIMENSIONS = 32
+_TOPICS, _FACTORS = 4, 12
 _RIDGE, _NOISE_RIDGE = 3.0, 2.0
 # A noisy size within this many deviations of zero may be an empty cluster's.
 _EMPTY = 3
 
 
-def fit(plan: SynthesisPlan, noisy: NoisySums) -> Rewards:
-    return (_paper if plan.recipe == "paper" else _default)(plan, noisy)
+def fit(plan: SynthesisPlan, noisy: NoisySums, features: Features = PAPER_FEATURES) -> Rewards:
+    """`features` are only noted in the result."""
+    return (_paper if plan.recipe == "paper" else _default)(plan, noisy, features)
 
 
-def _paper(plan: SynthesisPlan, noisy: NoisySums) -> Rewards:
+def _paper(plan: SynthesisPlan, noisy: NoisySums, features: Features) -> Rewards:
     """Clusters the differences themselves. They carry the vote in their sign, so clusters split by it."""
     basis = _components(noisy("pca", bounded_sums.difference_moment))[1][:, :_PAPER_DIMENSIONS]
     traits = Traits("all-votes", basis)
@@ -39,11 +39,11 @@ def _paper(plan: SynthesisPlan, noisy: NoisySums) -> Rewards:
     for _ in range(steps):
         statistic = partial(bounded_sums.reward_gradients, traits, centroids, rewards, 1, rescale=True)
         rewards = rewards - step_sizes * noisy("rewards", statistic) @ basis.T
-    return Rewards(rewards, _weights(sizes), FEATURES[plan.recipe])
+    return Rewards(rewards, _weights(sizes), features)
 
 
-def _default(plan: SynthesisPlan, noisy: NoisySums) -> Rewards:
-    """One reward that everybody shares, and a correction for each cluster, which is kept if it beats the noise."""
+def _default(plan: SynthesisPlan, noisy: NoisySums, features: Features) -> Rewards:
+    """Fit one reward that everybody shares, and correct it by the prompt, or else for each cluster."""
     variances, axes = _components(noisy("pca", bounded_sums.difference_moment))
     width, total = len(axes), max(variances.sum(), 1)
     # Noise alone gives eigenvalues of up to σ·√(2·width).
@@ -58,6 +58,12 @@ def _default(plan: SynthesisPlan, noisy: NoisySums) -> Rewards:
     spread = plan.records * (shares / max(shares.sum(), 1e-30)).clip(1 / width)
     z = signal(votes / np.sqrt(spread + plan.sums["shared_reward"].noise_multiplier ** 2))
 
+    if "by_prompt" in plan.sums:
+        by_prompt, by_prompt_z = _by_prompt(plan, noisy, variances.clip(0) / total, axes)
+        # The better of two tests passes by chance twice as often.
+        z = max(0.0, -float(ndtri(min(0.5, 2 * ndtr(-max(z, by_prompt_z))))))
+        return Rewards(shared[None], np.ones(1), features, None, z, by_prompt)
+
     # Scaled so that a typical difference has unit length along it.
     leading = variances[:_CORRECTED_DIMENSIONS].clip(0)
     basis = whitening[:, : len(leading)] * np.sqrt(total / max((leading / (leading + ridge)).sum(), 1))
@@ -67,7 +73,26 @@ def _default(plan: SynthesisPlan, noisy: NoisySums) -> Rewards:
     centroids, sizes = _clusters(plan, noisy, traits, projection.shape[1])
     rewards = shared + _corrections(plan, noisy, traits, centroids, sizes, shared) @ basis.T
     topics = centroids @ projection.T if plan.clusters_prompts else None
-    return Rewards(rewards, _weights(sizes), FEATURES[plan.recipe], topics, z)
+    return Rewards(rewards, _weights(sizes), features, topics, z)
+
+
+def _by_prompt(plan: SynthesisPlan, noisy: NoisySums, sizes: Vectors, axes: Vectors) -> tuple[ByPrompt, float]:
+    """Fit the products of the prompts' principal directions with the differences', which `sizes` and `axes` give."""
+    mean = noisy("prompt_mean", bounded_sums.prompt_sum) / plan.records
+    usual = unit(mean[None])[0]
+    topic_sizes, topics = _components(noisy("prompt_pca", partial(bounded_sums.prompt_moment, usual)))
+    topic_sizes, topics = topic_sizes[:_TOPICS].clip(1) / plan.records, topics[:, :_TOPICS]
+    topics, sizes, axes = topics - np.outer(usual, usual @ topics), sizes[:_FACTORS].clip(1e-6), axes[:, :_FACTORS]
+    total = noisy("by_prompt", partial(bounded_sums.product_sum, topics, axes))
+
+    products = np.outer(topic_sizes, sizes).ravel()
+    moment = np.diag(products / products.sum())
+    spread = np.sqrt(plan.records * moment + plan.sums["by_prompt"].noise_multiplier ** 2 * np.eye(len(total)))
+    model = SumModel(moment, plan.records, spread)
+    # The sum's terms were cut to unit length, which this undoes.
+    length = np.sqrt(products.sum() * max(1 - mean @ mean, 0.02))
+    weights = 2 * model.weights(total, [Block(len(total), 0.004)]) / length
+    return ByPrompt(topics, weights.reshape(topics.shape[1], -1) @ axes.T), model.signal(total)
 
 
 def _corrections(

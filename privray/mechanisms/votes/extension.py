@@ -235,3 +235,20 @@ def _changed_rows(
             "randomized twice. Export the rows as they were released, or pay again with --fresh-coins"
         )
     return reworded | is_among(keys["person"], keys["person"][renamed & (keys["person"] != 0)])
+
+
+def history_of_a_sum(snapshot: Snapshot, past: Released) -> History:
+    """Tell the guards what earlier editions of a noisy sum have published.
+
+    Each edition pays for all its rows anew, so a row that is not recognised costs no privacy.
+    """
+    now, then = (joint_keys(rows["text"], rows["person"]) for rows in (snapshot.keys, past.rows))
+    is_missing = ~is_among(then, now)
+    return History(
+        released=is_among(now, then),
+        votes_cast=np.zeros(len(now), np.int64),
+        exchanges=past.rows["exchanges"][is_missing],
+        needles=_needles_of(past.needles, is_missing),
+        quotes=past.quotes,
+        left_out={FORGOTTEN: is_among(snapshot.keys["person"], past.forgotten_people)},
+    )

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from privray.methods import ALIGN_METHODS, DEFAULT_ENCODER, METHODS, PRIVDPO, Method, Settings, Votes, taking
+from privray.methods import (
+    ALIGN_METHODS,
+    METHODS,
+    NO_ENCODER,
+    PRIVDPO,
+    Method,
+    Settings,
+    Votes,
+    taking,
+)
 from privray.models.lora import DEFAULT_RANK, Lora
 from privray.objectives import CORRECTIONS, OBJECTIVES
 from privray.runtime.errors import InputError
@@ -19,11 +28,14 @@ from privray.workflows.options import (
     BatchSize,
     ClipNorm,
     Count,
+    Editions,
+    EncoderName,
     GivenDelta,
     Location,
     MaxLength,
     Options,
     Positive,
+    PriorName,
     Revision,
     RowTokens,
     SpendingOptions,
@@ -49,7 +61,8 @@ class ScheduleOptions(Options):
     method: MethodName = Field(
         PRIVDPO.name,
         description="the privacy method: privdpo and central protect votes, and dp-sgd the text too. The others are "
-        "baselines to compare with, and dpo is not private",
+        "baselines to compare with, and dpo is not private (default: privdpo, or central if each person is protected "
+        "and that keeps more)",
     )
     delta: GivenDelta = None
     sft: bool = Field(False, description="fine-tune on the responses first, within the same budget")
@@ -179,9 +192,9 @@ class AlignOptions(TrainingOptions, SpendingOptions):
     kind: ClassVar[ModelKind] = POLICY
 
     model: Location = Field(description="the model to train: a hub name, a model's folder or a run's folder")
-    encoder: Location | None = Field(
-        None, description=f"the public sentence encoder that central uses (default: {DEFAULT_ENCODER})"
-    )
+    encoder: EncoderName = None
+    prior: PriorName = None
+    editions: Editions = None
     checkpoint_every: Count | None = Field(
         None, description="steps between checkpoints (default: one every 10 minutes)"
     )
@@ -198,6 +211,10 @@ class AlignOptions(TrainingOptions, SpendingOptions):
         method = self.privacy_method
         if self.denoise and self.loss:
             raise ValueError("--denoise takes the place of --loss; give one of them")
+        if method.correction and (self.loss or self.denoise is False) and (given := self.given("encoder", "prior")):
+            raise ValueError(f"{flag(given[0])} is for the teacher, which --loss and --no-denoise turn off")
+        if self.prior and self.encoder == NO_ENCODER:
+            raise ValueError("--prior needs an --encoder beside it")
         if self.epsilon and not method.is_private:
             raise ValueError(f"--method {method.name} is not private, so it takes no --epsilon")
         if self.validation_pairs and method.trains_on is Votes.PRIVATE:
@@ -220,7 +237,8 @@ class AlignOptions(TrainingOptions, SpendingOptions):
     @property
     def settings(self) -> Settings:
         settings = self.scheduled(super().settings)
-        return replace(settings, encoder=self.encoder, clip_norm=self.clip_norm, clipping=self.clipping, seed=self.seed)
+        settings = replace(settings, encoder=self.encoder, prior=self.prior, editions=self.editions)
+        return replace(settings, clip_norm=self.clip_norm, clipping=self.clipping, seed=self.seed)
 
     def with_objective(self, *, is_thumbs: bool = False) -> Self:
         """With the objective and the β that are the defaults for such data, where none was given."""

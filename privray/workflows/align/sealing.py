@@ -35,7 +35,7 @@ _SETTINGS = {
     "precision",
     "seed",
 }
-_SETTINGS_IF_GIVEN = ("lora_alpha", "lora_targets", "peft_config", "quantize", "related_batches")
+_SETTINGS_IF_GIVEN = ("lora_alpha", "lora_targets", "peft_config", "quantize", "related_batches", "encoder", "prior")
 
 
 def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: TrainingPlan) -> None:

@@ -2,32 +2,44 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from privray.artifacts.specs import began_in_first_formats
 from privray.mechanisms.dp_sgd.hooks import require_no_memory
 from privray.mechanisms.dp_sgd.plan import DEFAULT_CLIP_NORM
-from privray.methods import Votes
+from privray.methods import DEFAULT_ENCODER, NO_ENCODER, Votes, usual_encoder
 from privray.models.loading import has_fused_experts, load_config, load_model, position_limit
 from privray.models.lora import ALL_LINEAR, Lora, require_trainable
 from privray.models.policy import why_not_packed
 from privray.models.source import ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.objectives import Objective
+from privray.reward.basis import Basis
+from privray.reward.embedding import Embedder
+from privray.reward.encoder import Describers, Encoder
+from privray.reward.teacher import Described
+from privray.runtime.arrays import load_array
 from privray.runtime.console import is_log_shared, say, tell_owner
 from privray.runtime.errors import InputError
 from privray.runtime.home import owner_folder
 from privray.runtime.locations import is_remote
 from privray.runtime.placement import Workers
+from privray.runtime.storage import is_occupied
 from privray.training.memory import is_tight
 from privray.training.plan import PrivateVotes, ReleasedVotes, Stage, TrainingData, TrainingPlan
 from privray.training.preparation import tokenize
+from privray.workflows.align.choosing import encoder_at_hand
 from privray.workflows.align.options import AlignOptions
 from privray.workflows.align.splitting import split_rows
 from privray.workflows.align.step_size import Evidence, learning_rate
+
+# Every worker holds a square of the teacher's features for each fold.
+_TEACHERS_DIRECTIONS = 1024
 
 
 @dataclass(frozen=True)
@@ -94,7 +106,13 @@ def _objective(options: AlignOptions) -> Objective:
 
 
 def with_defaults(
-    options: AlignOptions, model: CheckedModel, pairs: int, evidence: Evidence, workers: Workers
+    options: AlignOptions,
+    model: CheckedModel,
+    pairs: int,
+    evidence: Evidence,
+    workers: Workers,
+    *,
+    has_flips: bool = True,
 ) -> AlignOptions:
     """Fix every setting that shapes the result, so that `config.yaml` repeats the run."""
     method = options.privacy_method
@@ -119,6 +137,7 @@ def with_defaults(
         "loss": options.loss
         or (None if denoise else method.correction and (objective.correction or method.correction)),
         **_adapter_defaults(options, model.source),
+        **({"encoder": _teachers_encoder(options)} if denoise and has_flips else {}),
         "clip_norm": options.clip_norm or (DEFAULT_CLIP_NORM if is_dp_sgd else None),
         "max_length": model.encoder.max_length,
         "validation_pairs": held_out,
@@ -127,6 +146,33 @@ def with_defaults(
     options = options.model_copy(update=defaults)
     rate = options.learning_rate or learning_rate(options, model.source, model.config.hidden_size, evidence)
     return options.model_copy(update={"learning_rate": rate})
+
+
+def _teachers_encoder(options: AlignOptions) -> str:
+    """Check the teacher's models now, before anything is spent."""
+    name = options.encoder or (usual_encoder() or DEFAULT_ENCODER if options.prior else encoder_at_hand())
+    if name is None or name == NO_ENCODER:
+        return NO_ENCODER
+    models = Describers.find(name, options.prior)
+    if options.encoder or options.prior:
+        Encoder(models, models.default_features(), may_use_gpu=False)
+    return models.encoder.name
+
+
+def _described(options: AlignOptions, data: ReleasedVotes, rows: NDArray[np.int64], folder: Path) -> Described | None:
+    """A run that names no encoder began before the teacher read one."""
+    if options.encoder is None or options.encoder == NO_ENCODER:
+        return None
+    models = Describers.find(options.encoder, options.prior)
+    embedder = Embedder(models, models.default_features(), with_prompts=True, public=True)
+    embedded = partial(map, load_array, embedder.embed_rows(data.pairs, rows, folder))
+    worth = float(np.square(1 - 2 * data.flips[rows]).sum())
+    basis = Basis.of(
+        embedded, np.ones(len(rows), np.int64), min(worth, _TEACHERS_DIRECTIONS), embedder.features.plain_count
+    )
+    with (folder / "described").open("wb") as file:
+        basis.write_features(embedded, file)
+    return Described(folder / "described", basis.blocks)
 
 
 def _adapter_defaults(options: AlignOptions, source: ModelSource) -> dict[str, Any]:
@@ -178,12 +224,17 @@ def make_plan(
         recompute = is_tight(
             model.config, 2 * options.max_length if has_secret_text else row_tokens, workers.gpu_memory
         )
+    stages = _stages(options, model.source, data, steps, out, state)
+    is_taught = stages[-1].denoise and not is_occupied(stages[-1].output)
     return TrainingPlan(
+        described=_described(options, data, np.sort(used), scratch)
+        if is_taught and isinstance(data, ReleasedVotes)
+        else None,
         data=data,
         train_rows=np.sort(used),
         validation_rows=held_out,
         validation_prompts=split.prompts,
-        stages=_stages(options, model.source, data, steps, out, state),
+        stages=stages,
         train_tokens=tokens["train"],
         validation_tokens=tokens["validation"],
         out=out,

@@ -24,6 +24,7 @@ from privray.runtime.storage import is_occupied, output_path, require_free
 from privray.training.launch import launch
 from privray.training.plan import PrivateVotes, TrainingPlan
 from privray.training.sinks import reporting, require_sinks
+from privray.workflows.align import choosing
 from privray.workflows.align.options import AlignOptions, TrainingOptions
 from privray.workflows.align.resuming import is_unfinished_run, require_paid_for, require_trains_on, saved_options
 from privray.workflows.align.sealing import run_summary, seal_run
@@ -89,10 +90,14 @@ def _begin(
     if isinstance(source := open_input(options), Release):
         return *_begin_on_releases([source], options, out, coins, trainer), None
 
-    options = source.options.suited_to(is_thumbs=source.is_thumbs)
-    payer = open_payer(options, workspace)
+    source = replace(source, options=source.options.suited_to(is_thumbs=source.is_thumbs))
+    payer = open_payer(source.options, workspace)
     require_model(options.model, options.revision)
-    with preparing(replace(source, options=options), payer, workspace) as prepared:
+    snapshot = source.snapshot_without_forgotten(payer.ledger, payer.account, workspace.scratch)
+    if choosing.is_open(source.options):
+        source = choosing.with_method(source, snapshot, payer)
+    options = source.options
+    with preparing(source, payer, workspace, snapshot) as prepared:
         model, workers = _check(options, prepared.pairs.snapshot.role_orders, trainer)
         from privray.workflows.align.step_size import Evidence
         from privray.workflows.align.training_plan import with_defaults
@@ -116,7 +121,8 @@ def _begin_on_releases(
     from privray.workflows.align.training_plan import with_defaults
 
     count = sum(one.count for one in releases)
-    options = with_defaults(options, model, count, Evidence.of_releases(releases, options), workers)
+    evidence, has_flips = Evidence.of_releases(releases, options), bool(releases[0].flip_probability)
+    options = with_defaults(options, model, count, evidence, workers, has_flips=has_flips)
     if len(releases) > 1:
         copying.publish_mixture(releases, options, out)
     else:

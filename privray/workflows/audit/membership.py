@@ -35,7 +35,7 @@ def run(options: MembershipAuditOptions) -> dict[str, Any]:
                 attacks.set_signals,
                 release.pairs,
                 Rewards.load(folder),
-                LinearRewards.of(release, options.encoder).encoder,
+                LinearRewards.of(release, options.encoder).models,
             )
             inside, outside = placed([partial(signals, sample) for sample in samples])
         else:

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from privray.methods import PRIVDPO
 from privray.workflows.align.options import TrainingOptions
 from privray.workflows.measuring.options import AnyMethodName, RewardOptions
-from privray.workflows.options import COMMAS, Count, Epsilon, Location, Locations, ReadingOptions, UnitOptions
+from privray.workflows.options import COMMAS, Count, Editions, Epsilon, Location, Locations, ReadingOptions, UnitOptions
 
 
 class TrialOptions(TrainingOptions, ReadingOptions):
@@ -34,6 +34,7 @@ class VoteAuditOptions(RewardOptions, TrialOptions, UnitOptions):
         description="how many canaries, which are pairs with random votes, to add "
         "(default: 20000; 500 with --model or central; none for a run)",
     )
+    editions: Editions = None
     guesses: Count | None = Field(
         None, description="how many canaries' votes to guess from a model, the surest first (default: half)"
     )

@@ -25,12 +25,12 @@ from privray.data.pairs import Comparison
 from privray.evaluation.samples import Sample
 from privray.evaluation.subjects import Trained
 from privray.mechanisms.central import CentralPlan
-from privray.methods import DEFAULT_ENCODER, DPPREFSYN, PRIVDPO, Votes
+from privray.methods import DPPREFSYN, Votes
 from privray.methods.rules import Workspace
-from privray.models.source import find_model
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit, as_typed
 from privray.privacy.receipt import Cost, Receipt, has_receipt, read_receipt
+from privray.reward.encoder import Describers
 from privray.reward.linear import Rewards
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
@@ -95,7 +95,9 @@ def _of_run(
         else:
             values = {name: value for name, value in read_spec(folder / CONFIG)[1].items() if name in _TRAINING}
         if encoder := receipt.facts.encoder:
-            values |= {"encoder": encoder.name, "delta": receipt.delta} | dict.fromkeys(PRIVDPO.own_options)
+            values |= {"encoder": encoder.name, "delta": receipt.delta, "loss": None, "denoise": None}
+            values |= {"prior": receipt.facts.prior and receipt.facts.prior.name}
+            values |= {"editions": receipt.facts.editions if receipt.facts.editions > 1 else None}
         values |= data.options.model_dump(include=set(UnitOptions.model_fields))
         again = options.model_copy(update=values | {"method": receipt.mechanism, "epsilon": receipt.epsilon})
         found = _try(data, again, temporary / "again", coins, with_memorization=False) | found
@@ -186,9 +188,9 @@ def _require_suitable(options: VoteAuditOptions) -> bool:
     if is_release and options.privacy_method.trains_on not in (Votes.RELEASED, Votes.PREDICTED):
         raise InputError(f"--method {options.method} releases nothing but a model; give --model")
     if options.method == DPPREFSYN.name:
-        unusable = _TRAINING - {"delta"}
+        unusable = _TRAINING - {"delta"} | {"editions"}
     else:
-        unusable = _FITTING | ({*_TRAINING, "held_out", "guesses"} if is_release else set())
+        unusable = _FITTING | {"editions"} | ({*_TRAINING, "held_out", "guesses"} if is_release else set())
     if options.privacy_method.trains_on is Votes.PREDICTED:
         unusable -= {*options.privacy_method.own_options, "guesses"}
     if given := options.given(*sorted(unusable)):
@@ -213,7 +215,7 @@ def _hold_out(whole: Sample, options: VoteAuditOptions, folder: Path) -> tuple[S
 
 
 def _fit_rewards(options: SynthOptions, folder: Path, coins: Coins | None) -> tuple[Receipt, Any]:
-    encoder = find_model(options.encoder or DEFAULT_ENCODER)
+    models = Describers.find(options.settings.encoder_name, options.prior)
     with trials.off_the_books(folder), scratch() as temporary:
         data, workspace = (
             PrivateData.open(options.data, options),
@@ -221,7 +223,7 @@ def _fit_rewards(options: SynthOptions, folder: Path, coins: Coins | None) -> tu
         )
         receipt = pay(data, data.read(temporary), open_payer(options, workspace), workspace, data.options)
     rewards = Rewards.load(workspace.out)
-    return receipt, lambda sample: placed([partial(attacks.reward_margins, rewards, encoder, sample)])[0]
+    return receipt, lambda sample: placed([partial(attacks.reward_margins, rewards, models, sample)])[0]
 
 
 def _claim_for_a_vote(receipt: Receipt) -> Guarantee | None:

@@ -32,7 +32,7 @@ def find_judge(options: JudgingOptions) -> Judge:
         return RewardJudge(LinearRewards.of(release, None).scorer())
     source = find_model(options.judge)
 
-    from privray.evaluation.classifier import Classifier, require_reward_model
+    from privray.models.classifier import Classifier, require_reward_model
 
     require_reward_model(source)
     return RewardJudge(partial(Classifier, source), source)

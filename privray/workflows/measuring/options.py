@@ -4,8 +4,18 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from privray.methods import DEFAULT_ENCODER, METHODS
-from privray.workflows.options import Count, Location, Locations, MaxNewTokens, Options, ReadingOptions, flag
+from privray.methods import METHODS
+from privray.workflows.options import (
+    Count,
+    EncoderName,
+    Location,
+    Locations,
+    MaxNewTokens,
+    Options,
+    PriorName,
+    ReadingOptions,
+    flag,
+)
 
 if TYPE_CHECKING:
     AnyMethodName = str
@@ -37,14 +47,15 @@ class JudgingOptions(Options):
 
 
 class RewardOptions(Options):
-    encoder: Location | None = Field(
-        None, description=f"the public sentence encoder of DPPrefSyn and central (default: {DEFAULT_ENCODER})"
-    )
+    encoder: EncoderName = None
+    prior: PriorName = None
     recipe: Literal["default", "paper"] | None = Field(
         None,
         description="how DPPrefSyn fits its rewards; paper is as published (default: default, PrivRay's own recipe)",
     )
-    clusters: Count | None = Field(None, description="how many reward clusters DPPrefSyn fits (default: 5)")
+    clusters: Count | None = Field(
+        None, description="how many reward clusters DPPrefSyn fits (default: 5 for people or --recipe paper, or else 1)"
+    )
 
 
 class EvaluateOptions(JudgingOptions, ReadingOptions):

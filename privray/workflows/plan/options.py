@@ -32,10 +32,10 @@ class PlanOptions(ScheduleOptions, UnitOptions, LedgerOptions):
         None, description="how many rows the data has, to plan without reading it (default: counted from the data)"
     )
     epsilon: Epsilon | None = Field(
-        None, description="the privacy budget ε; smaller is more private (default: give --epsilons)"
+        None, description="the privacy budget ε; smaller is more private (default: with data, advise one)"
     )
     epsilons: Annotated[list[Epsilon], COMMAS, ONCE, AlsoTakes(str)] = Field(
-        [], description="with data, the values of ε to forecast, as in 0.5,1,2 (default: --epsilon)"
+        [], description="with data, the values of ε to forecast, as in 0.5,1,2 (default: --epsilon, or else 0.5,1,2)"
     )
     annotators: Count | None = Field(
         None,
@@ -68,8 +68,10 @@ class PlanOptions(ScheduleOptions, UnitOptions, LedgerOptions):
         reading = (name for name in self.private_only() if name != "max_per_annotator")
         if self.rows and (given := self.given("epsilons", *reading)):
             raise ValueError(f"{flag(given[0])} is for a forecast from data, not from --rows")
-        if bool(self.epsilon) == bool(self.epsilons):
-            raise ValueError("give --epsilons or --epsilon, not both" if self.epsilon else "--epsilon is required")
+        if self.epsilon and self.epsilons:
+            raise ValueError("give --epsilons or --epsilon, not both")
+        if self.rows and not self.epsilon:
+            raise ValueError("--epsilon is required")
         return self
 
     @model_validator(mode="after")

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from privray.mechanisms.central import FEWEST_DIMENSIONS, SENSITIVITY, CentralPlan
+from privray.mechanisms.central import CentralPlan
 from privray.mechanisms.dp_sgd import plan as dp_sgd
 from privray.mechanisms.votes.randomized_response import VotePlan
 from privray.methods import Settings, Votes
 from privray.methods.coefficients import Coefficients
 from privray.methods.dp_sgd import DpSgd
+from privray.privacy import risk
 from privray.privacy.accounting import default_delta
 from privray.privacy.receipt import Cost
 from privray.workflows.plan.options import PlanOptions
@@ -73,28 +74,21 @@ def _central(options: PlanOptions, settings: Settings, pairs: int) -> dict[str, 
     return {
         **_cost(options, mechanism),
         "noise_multiplier": mechanism.noise_multiplier,
-        "effective_sample_size": _worth_under_central(options, pairs, mechanism.noise_std),
+        "effective_sample_size": risk.of_a_sum(pairs, options.annotators or pairs, options.budget),
         "advice": [
             "central protects votes and no text. Its release holds only what a linear reward on sentence embeddings "
-            "and length can learn, and cannot be extended.",
-            "`privray plan DATA` compares it with flipped votes on your own data.",
+            "and length can learn. To add votes or forget people later, give it --editions.",
+            "`privray plan DATA` compares it with privdpo on your own data.",
         ],
     }
 
 
-def _worth_under_central(options: PlanOptions, pairs: int, noise_std: float) -> float:
-    """In each of the smallest reward's d dimensions, n people's votes have a variance of n/d, and the noise σ²."""
-    return pairs / (1 + (FEWEST_DIMENSIONS + 1) * noise_std**2 / (options.annotators or pairs))
-
-
 def _central_advice(options: PlanOptions, with_privdpo: float) -> Iterator[str]:
-    # The textbook σ is near enough for advice, and needs no accountant.
-    delta = default_delta(options.annotators or options.size)
-    noise_std = SENSITIVITY * math.sqrt(2 * math.log(1.25 / delta)) / options.budget
-    if (worth := _worth_under_central(options, options.size, noise_std)) > max(2 * with_privdpo, _FEW_VOTES):
+    people = options.annotators or options.size
+    if (worth := risk.of_a_sum(options.size, people, options.budget)) > max(2 * with_privdpo, _FEW_VOTES):
         yield (
-            f"If you can accept δ = {delta:.1g}, --method central keeps the worth of about {worth:,.0f} votes, for "
-            "what a linear reward can learn. `privray plan DATA` compares the two on your own data."
+            f"If you can accept δ = {default_delta(people):.1g}, --method central keeps the worth of about "
+            f"{worth:,.0f} votes, for what a linear reward can learn. `privray plan DATA` compares the two."
         )
 
 

@@ -3,57 +3,68 @@
 All of this reads true votes, so it is for the data's owner.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 from privray.data.pairs import Comparison
 from privray.data.selection import PrivatePairs
 from privray.evaluation.samples import Sample
-from privray.mechanisms.central import MOST_DIMENSIONS, CentralPlan, bounded_sum, noisy_sum, signs
+from privray.mechanisms.central import CentralPlan, bounded_sum, signs
 from privray.mechanisms.votes.randomized_response import VotePlan, randomize
 from privray.privacy.coins import Coins
 from privray.privacy.estimates import middle_range, resampled
-from privray.reward.from_a_sum import Array, Directions, Rows, SumModel, distinct_pairs
+from privray.reward.basis import Basis
+from privray.reward.fit import Array, Rows, SumModel, distinct_pairs
+from privray.reward.linear import row_type
 
 NO_PRIVACY, LONGER_WINS = "no_privacy", "longer_wins"
+# It keeps a forecast to seconds.
+_MOST_DIRECTIONS = 64
 Arm = CentralPlan | VotePlan | str
 Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
 class VotedPairs:
-    """`differences` and `prompts` have an entry for each distinct pair, and `votes` one for each of the `rows`."""
+    """`embedded` and `prompts` have an entry for each distinct pair, and `votes` one for each of the `rows`.
 
-    differences: NDArray[np.floating]
+    `embedded` is of a `row_type`. `share` says how much of the data this is a sample of.
+    """
+
+    embedded: NDArray[Any]
     prompts: NDArray[np.int64]
     rows: Rows
     votes: NDArray[np.int8]
+    share: float = 1.0
 
     @staticmethod
     def of(
-        pairs: PrivatePairs, folder: Path, difference: Callable[[Comparison], Array], *, by_annotator: bool
+        pairs: PrivatePairs, folder: Path, embed: Callable[[Comparison], tuple[Array, Array]], *, by_annotator: bool
     ) -> "tuple[VotedPairs, list[str]]":
-        """Also gives the prompts. A conversation's later turns quote its first, so they count as that prompt."""
+        """Embed the pairs, and list their prompts. A conversation's later turns count as its first prompt."""
         distinct, rows = distinct_pairs(pairs, by_annotator=by_annotator)
-        differences, prompts = [], []
+        embedded, prompts = [], []
         numbers: dict[str, int] = {}
-        for text in Sample.write(distinct, folder):
-            differences.append(difference(text).astype(np.float32))
+        for text in tqdm(Sample.write(distinct, folder), desc="Reading the sample", mininterval=5, delay=2):
+            embedded.append(embed(text))
             asked = next(content for role, content in text.prompt if role != "system")
             prompts.append(numbers.setdefault(asked, len(numbers)))
-        votes = pairs.snapshot.index["vote"][pairs.kept]
-        return VotedPairs(np.array(differences), np.array(prompts), rows, votes), list(numbers)
+        votes, kind = pairs.snapshot.index["vote"][pairs.kept], row_type(*map(len, embedded[0]))
+        return VotedPairs(np.array(embedded, kind), np.array(prompts), rows, votes), list(numbers)
 
     def where(self, pairs: Mask) -> "VotedPairs":
         kept, renumbered = pairs[self.rows.pairs], np.cumsum(pairs) - 1
         rows = Rows.of(renumbered[self.rows.pairs[kept]], self.rows.people[kept])
-        return VotedPairs(self.differences[pairs], self.prompts[pairs], rows, self.votes[kept])
+        return VotedPairs(self.embedded[pairs], self.prompts[pairs], rows, self.votes[kept], self.share)
 
     def tally(self, margins: NDArray[np.floating], prompts: int) -> Array:
         """[2, prompts]: the votes that these margins side with, and all votes but ties. A margin of 0 counts half."""
@@ -62,33 +73,45 @@ class VotedPairs:
         return np.array([np.bincount(own, weights, prompts) for weights in (agreeing, np.abs(cast))])
 
 
-def simulate(data: VotedPairs, folds: Iterable[Mask], arms: Sequence[Arm], draws: int) -> dict[Arm, Array]:
-    """Each arm's tallies, as [draws, 2, prompts]. A fold marks the pairs that it holds out."""
+def simulate(data: VotedPairs, folds: Sequence[Mask], arms: Sequence[Arm], draws: int) -> dict[Arm, Array]:
+    """Give each arm's tallies, as [draws, 2, prompts]. A fold marks the pairs that it holds out.
+
+    Nothing here is published, so the noise is seeded, and the same data gives the same forecast.
+    """
     prompts = int(data.prompts.max()) + 1
     tallies: dict[Arm, Array] = defaultdict(lambda: np.zeros((draws, 2, prompts)))
-    for fold in folds:
+    for number, fold in enumerate(tqdm(folds, desc="Simulating", unit="fold", mininterval=5, delay=2)):
         train, held_out = data.where(~fold), data.where(fold)
-        directions = Directions.of([train.differences], train.rows.repeats(len(train.differences)))
-        tallies[LONGER_WINS] += held_out.tally(held_out.differences[:, -1], prompts)
+        tallies[LONGER_WINS] += held_out.tally(held_out.embedded["difference"][:, -1], prompts)
+        coins, repeats = [Coins(b"%d %d" % (number, draw)) for draw in range(draws)], train.rows.repeats((~fold).sum())
         for arm in (NO_PRIVACY, *arms):
-            size = arm.dimensions(train.rows.people_count) if isinstance(arm, CentralPlan) else MOST_DIMENSIONS
-            seen, unseen = (directions.features(part.differences, size) for part in (train, held_out))
-            tallies[arm] += [held_out.tally(unseen @ weights, prompts) for weights in _fits(arm, seen, train, draws)]
+            size = arm.affordable(train.rows.people_count) / data.share if isinstance(arm, CentralPlan) else math.inf
+            basis = Basis.of(partial(list, [train.embedded]), repeats, min(size, _MOST_DIRECTIONS), 1)
+            fits, unseen = _fits(arm, basis, train, coins), basis.features(held_out.embedded)
+            tallies[arm] += [held_out.tally(unseen @ weights, prompts) for weights in fits]
     return dict(tallies)
 
 
-def _fits(arm: Arm, features: Array, train: VotedPairs, draws: int) -> Iterator[Array]:
+def _fits(arm: Arm, basis: Basis, train: VotedPairs, draws: list[Coins]) -> Iterator[Array]:
+    """A sample gets so much less noise that each weight has the error that it would have on all the data."""
+    features = basis.features(train.embedded)
     if isinstance(arm, CentralPlan):
-        model = SumModel.of(features, train.rows, arm.noise_std)
-        yield from (model.weights(noisy_sum(features, train.rows, train.votes, arm, Coins())) for _ in range(draws))
+        model = SumModel.of(features, train.rows, noise_std := arm.noise_std * train.share)
+        total = bounded_sum(features, train.rows, train.votes)
+        for coins in draws:
+            noise = np.random.default_rng(list(coins.key)).normal(0, noise_std, len(total))
+            yield model.weights(total + noise, basis.blocks)
     elif isinstance(arm, VotePlan):
-        for draw in range(draws):
-            kept = _within_cap(train.rows.people, arm.max_per_annotator or 1, np.random.default_rng(draw))
-            rows, flipped = Rows.of(train.rows.pairs[kept], None), randomize(train.votes[kept], arm, Coins())
+        cap = arm.max_per_annotator or 1
+        on_a_sample = VotePlan(2 * math.asinh(math.sinh(arm.epsilon / cap / 2) / math.sqrt(train.share)))
+        for draw, coins in enumerate(draws):
+            kept = _within_cap(train.rows.people, cap, np.random.default_rng(draw))
+            rows, flipped = Rows.of(train.rows.pairs[kept], None), randomize(train.votes[kept], on_a_sample, coins)
             total = bounded_sum(features, rows, flipped.astype(np.int8))
-            yield SumModel.of(features, rows, 0, arm.flip_probability).weights(total)
+            yield SumModel.of(features, rows, 0, on_a_sample.flip_probability).weights(total, basis.blocks)
     else:
-        yield SumModel.of(features, train.rows, 0).weights(bounded_sum(features, train.rows, train.votes))
+        total = bounded_sum(features, train.rows, train.votes)
+        yield SumModel.of(features, train.rows, 0).weights(total, basis.blocks)
 
 
 def _within_cap(people: NDArray[np.int64], cap: int, rng: np.random.Generator) -> NDArray[np.int64]:

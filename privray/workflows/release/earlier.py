@@ -1,6 +1,7 @@
 """Find what was released from these rows before, so that they are not paid for again by accident."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from privray.ledger.opening import AnyLedger
 from privray.mechanisms.votes.randomized_response import MECHANISM, VotePlan
 from privray.methods.rules import Workspace
 from privray.privacy.guarantee import Guarantee
+from privray.privacy.receipt import Kind, Receipt
 from privray.runtime.errors import ChoiceError, InputError
 from privray.workflows.choices import Choice, ask
 from privray.workflows.inputs import PrivateData
@@ -64,14 +66,37 @@ def first_that_extends(
 
     # Where several were refused, one that only needs other options is the one to offer.
     charge, error = min(zip(releases, refusals, strict=True), key=lambda both: not isinstance(both[1], MismatchError))
-    free = (
-        [Choice(error.as_released, "Free. Released rows keep their votes.")] if isinstance(error, MismatchError) else []
-    )
-    raise ask(
-        f"Rows or people of this data were released before, {_where(charge)}, but {str(error).rstrip('.')}.",
-        *free,
-        _pay_again(charge.cost, data),
-    )
+    raise _refused(charge, error, data)
+
+
+def with_editions(
+    pairs: PrivatePairs, payer: Payer, mechanism: str, apart_from: Path | None
+) -> tuple[Charge, Receipt] | None:
+    """Find the newest charge for several editions that has any of these rows or people, and one of its receipts."""
+    payments = payments_for(pairs.snapshot, payer.ledger, mechanism, with_people=True)
+    for charge in [] if payer.may_be_finishing(payments) else payments:
+        is_apart = apart_from and charge.output.startswith(f"{apart_from}/")
+        if charge.id and payer.account in (None, charge.account) and not is_apart:
+            for _, _, receipt in payer.ledger.receipts(charge=charge.id):
+                if receipt.kind is Kind.PREDICTED and receipt.facts.editions > 1:
+                    return charge, receipt
+    return None
+
+
+@contextmanager
+def asking_if_refused(charge: Charge, data: PrivateData[Any]) -> Iterator[None]:
+    try:
+        yield
+    except ChoiceError:
+        raise
+    except InputError as error:
+        raise _refused(charge, error, data) from None
+
+
+def _refused(charge: Charge, error: InputError, data: PrivateData[Any]) -> ChoiceError:
+    free = [Choice(error.as_released, "Free. It extends that release.")] if isinstance(error, MismatchError) else []
+    question = f"Rows or people of this data were released before, {_where(charge)}, but {str(error).rstrip('.')}."
+    return ask(question, *free, _pay_again(charge.cost, data))
 
 
 def _extend(

@@ -14,11 +14,13 @@ from privray.artifacts.specs import record_reuse
 from privray.artifacts.vote_index import VoteIndex, content_of, open_index, rows_folder
 from privray.data.columns import NO_PROMPT, normal_path, parse_columns
 from privray.data.pair_files import PAIRS, write_pairs
+from privray.data.selection import PrivatePairs
 from privray.data.snapshot import Snapshot, is_among
 from privray.data.votes import parse_vote_values
 from privray.ledger.opening import AnyLedger, open_ledger
 from privray.mechanisms.votes.extension import ALIAS, MAY_BE_OLD, Edition, Released, extend
 from privray.mechanisms.votes.randomized_response import MECHANISM, VotePlan, public_counts
+from privray.methods import Votes
 from privray.methods.privdpo import require_no_ties
 from privray.methods.rules import Workspace
 from privray.privacy.coins import Coins
@@ -26,11 +28,10 @@ from privray.privacy.facts import Facts
 from privray.privacy.receipt import Receipt, Sign
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
-from privray.runtime.locations import locate
 from privray.workflows.inputs import PrivateData, open_input, report_selection
 from privray.workflows.options import NO_COLUMN, SpendingOptions, flag
 from privray.workflows.release import copying
-from privray.workflows.release.options import ReleaseOptions
+from privray.workflows.release.options import FOR_A_REWARD, ReleaseOptions
 
 
 class MismatchError(InputError):
@@ -52,11 +53,12 @@ class Extension:
     sign: Sign | None
 
 
-def extend_named_release(options: ReleaseOptions, workspace: Workspace) -> Receipt:
+def extend_named_release(earlier: Release, options: ReleaseOptions, workspace: Workspace) -> Receipt:
     """Carry out `--extend`. Whatever is not given is as it was for the first edition."""
-    assert options.extend
-    earlier, ledger = Release.open(locate(options.extend)), open_ledger(options.ledger, create=False)
-    earlier = earlier.as_votes("extended")
+    earlier, ledger = earlier.as_votes("extended"), open_ledger(options.ledger, create=False)
+    if options.privacy_method.trains_on is not Votes.RELEASED or options.given(*FOR_A_REWARD):
+        name = flag(options.given("method", *FOR_A_REWARD)[0])
+        raise InputError(f"{earlier.folder} was made by privdpo, so {name} has no part in extending it")
     if not earlier.receipt.is_edition:
         raise InputError(
             f"{earlier.folder} is derived; give the release that was paid for, or its latest edition. You "
@@ -188,7 +190,7 @@ def prepare(
     data.settle_doubts(edition.pairs, is_paying=False)
     _require_same_people(data, index, edition)
     _require_same_prompts(data, index, edition)
-    _require_unpaid_elsewhere(edition, index.receipt, ledger)
+    require_unpaid_elsewhere(edition.pairs, index.receipt, ledger)
     return Extension(data, index, edition, ledger, sign)
 
 
@@ -231,12 +233,13 @@ def _require_same_prompts(data: PrivateData[Any], index: VoteIndex, edition: Edi
         )
 
 
-def _require_unpaid_elsewhere(edition: Edition, receipt: Receipt, ledger: AnyLedger) -> None:
+def require_unpaid_elsewhere(pairs: PrivatePairs, receipt: Receipt, ledger: AnyLedger) -> None:
     """New rows are free only if no other release has tossed them, and no other account has counted them."""
-    if not edition.is_new.any():
+    if not (is_new := pairs.kept & ~pairs.telling.history.released).any():
         return
-    for charge in earlier_charges(ledger, edition.pairs.snapshot, edition.is_new, latest=False):
-        is_another_release = charge.mechanism == MECHANISM and receipt.charge_id not in (charge.id, charge.extends)
+    for charge in earlier_charges(ledger, pairs.snapshot, is_new, latest=False):
+        is_own = receipt.charge_id in (charge.id, charge.extends)
+        is_another_release = charge.mechanism == receipt.mechanism and not is_own
         if charge.account != receipt.account or is_another_release:
             raise InputError(
                 f"some new rows of this export were {'released' if is_another_release else 'paid for'} already, on "

@@ -10,33 +10,40 @@ import numpy as np
 from privray.artifacts.erasure import forgotten_in
 from privray.artifacts.publishing import publish, signer_after
 from privray.artifacts.releases import Release, holds_pairs, summary
-from privray.artifacts.vote_index import open_index, people_in, rows_folder
+from privray.artifacts.vote_index import TRUE_VOTES, open_index, people_in, rows_folder
 from privray.data.identity import as_number, person_hashes
 from privray.data.pair_files import PAIRS, part_files, read_parquet, write_parquet
 from privray.data.snapshot import Mask
+from privray.data.votes import Vote
 from privray.ledger import erasures
 from privray.ledger.accounts import Charge, State
 from privray.ledger.opening import AnyLedger, open_ledger
 from privray.mechanisms.votes.extension import Released
 from privray.mechanisms.votes.randomized_response import VotePlan
+from privray.methods.rules import Workspace
+from privray.privacy.coins import Coins
 from privray.privacy.facts import Facts, Holders
 from privray.privacy.receipt import Receipt, has_receipt, read_receipt, require_unedited
 from privray.reports.pages import write_erasure_page, write_release_pages
+from privray.runtime.arrays import load_array
+from privray.runtime.console import say
 from privray.runtime.errors import InputError
-from privray.runtime.home import claim
+from privray.runtime.home import claim, scratch
 from privray.runtime.locations import locate, make_folder
-from privray.runtime.storage import is_occupied, output_path, replaced, require_free
+from privray.runtime.storage import is_occupied, output_path, private_file, replaced, require_free
+from privray.workflows.release.editions import Editions
 from privray.workflows.release.extending import edition_receipt
 from privray.workflows.release.options import ForgetOptions
 
 
-def run(options: ForgetOptions) -> dict[str, Any]:
+def run(options: ForgetOptions, coins: Coins | None = None) -> dict[str, Any]:
+    """`coins` is for tests."""
     out, folder, ledger = output_path(options.out), locate(options.release), open_ledger(options.ledger, create=False)
     paid, release = _open(folder)
     people = sorted({person_hashes(name)[0] for name in options.annotator})
     content = hashlib.sha256(paid.edition.encode() + np.array(people, "S16").tobytes()).hexdigest()
 
-    with claim(out), open_index(paid, ledger, release) as index:
+    with claim(out) as state, open_index(paid, ledger, release) as index, scratch() as temporary:
         if not index.settings.annotator_column:
             raise InputError(
                 f"{folder} has no annotators, as its data did not say who voted; leave the person's rows out of the "
@@ -44,22 +51,26 @@ def run(options: ForgetOptions) -> dict[str, Any]:
             )
         # A killed erasure may have come as far as the ledger. It is finished, and not made again.
         same = index.edition_with(content, out)
-        is_finished = same and has_receipt(out) and read_receipt(out).edition == same.id
+        is_finished = same and has_receipt(out) and read_receipt(out).erasure_entry == same.id
         kept = _rows_to_keep(release, people, ledger) if release else None
         if not is_finished:
             require_free(out)
             holders = _who_holds(people, paid, ledger)
-            edition = (
-                same.id
-                if same
-                else index.add(Released(forgotten=np.array(people, "S16")), erasures.MECHANISM, out, content)
-            )
+            forgotten = Released(forgotten=np.array(people, "S16"))
+            edition = same.id if same else index.add(forgotten, erasures.MECHANISM, out, content)
             record = {name: [one for one in editions if one != edition] for name, editions in holders.items()}
-            if release and kept is not None:
-                write, pages = partial(_write_edition, release, kept, edition, record), write_release_pages
+            _blank_true_votes(people, record["held_by"], ledger)
+            workspace = Workspace(out, state, temporary, options.ledger, coins)
+            sums = Editions(index, ledger, workspace, signer_after(folder, options.ledger, out))
+            if release and kept is not None and release.receipt.is_edition:
+                publish(out, partial(_write_edition, release, kept, edition, record), sums.sign, write_release_pages)
+            elif release and kept is not None and sums.left > 0:
+                facts = Facts(erasure=record, erasure_entry=edition)
+                sums.publish_without(release, kept, facts, lambda _, stage, own: write_release_pages(stage, own))
             else:
-                write, pages = partial(_record_alone, paid, edition, record), write_erasure_page
-            publish(out, write, signer_after(folder, options.ledger, out), pages)
+                if release:
+                    say(f"All {paid.facts.editions} editions of this release are used, so it gets no new one.")
+                publish(out, partial(_record_alone, paid, edition, record), sums.sign, write_erasure_page)
     receipt, signed = read_receipt(out), ledger.receipts()
     lists = {
         name: [
@@ -68,18 +79,21 @@ def run(options: ForgetOptions) -> dict[str, Any]:
         ]
         for name, editions in (receipt.erasure or {}).items()
     }
-    return summary(out, receipt) | {"removed": 0 if kept is None else int((~kept).sum()), **lists}
+    return summary(out, receipt) | {
+        "removed": 0 if kept is None or not receipt.facts.pairs else int((~kept).sum()),
+        **lists,
+    }
 
 
 def _open(folder: Path) -> tuple[Receipt, Release | None]:
-    """Give the receipt of what paid for a folder, and the folder's release if rows can simply be left out of that."""
+    """Give the receipt of what paid for a folder, and the folder's release if that can have another edition."""
     require_unedited(folder)
     outer = read_receipt(folder)
     own = [entry for entry in outer.own_entries() if entry.charge_id == outer.charge_id]
     if not own or outer.facts.releases or outer.facts.silos:
         raise InputError(f"{folder} was made from several charges; give the release or the run of one of them")
     release = Release.open(folder) if holds_pairs(folder) else None
-    return own[-1], release if release and release.receipt.is_edition else None
+    return own[-1], release if release and (release.receipt.is_edition or release.receipt.facts.editions > 1) else None
 
 
 def _rows_to_keep(release: Release, people: list[bytes], ledger: AnyLedger) -> Mask:
@@ -93,7 +107,7 @@ def _rows_to_keep(release: Release, people: list[bytes], ledger: AnyLedger) -> M
         raise InputError(
             f"the owner's list of who voted in {release.folder} is damaged or missing; copy it from a backup"
         )
-    kept = np.array([not name or gone.isdisjoint(person_hashes(name)) for name in names])
+    kept = _are_others(names, gone)
     if not kept.any():
         raise InputError(f"{release.folder} has no other annotator's rows, so nothing would be left; delete it instead")
     return kept
@@ -134,6 +148,21 @@ def _annotators(ids: Path) -> list[str | None]:
     except ValueError:
         # An earlier release could leave a file half written.
         return []
+
+
+def _blank_true_votes(people: list[bytes], editions: list[str], ledger: AnyLedger) -> None:
+    """Take these people's votes out of what the owner's folder keeps for later editions of a noisy sum."""
+    for charge in filter(None, map(ledger.charge, editions)):
+        ids = rows_folder(charge.extends or charge.id, charge.id)
+        if (ids / TRUE_VOTES).exists():
+            votes = np.array(load_array(ids / TRUE_VOTES))
+            votes[~_are_others(_annotators(ids), set(people))] = Vote.TIE
+            with private_file(ids / TRUE_VOTES) as file:
+                np.save(file, votes)
+
+
+def _are_others(names: list[str | None], people: set[bytes]) -> Mask:
+    return np.array([not name or people.isdisjoint(person_hashes(name)) for name in names])
 
 
 def _write_edition(release: Release, kept: Mask, edition: str, record: Holders, stage: Path) -> Receipt:

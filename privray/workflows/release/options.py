@@ -5,14 +5,27 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from privray.methods import DEFAULT_ENCODER, METHODS, PRIVDPO, RELEASE_METHODS, Method, Settings, Votes, taking
-from privray.workflows.options import AlsoTakes, GivenDelta, LedgerOptions, Location, SpendingOptions, flag
+from privray.methods import METHODS, PRIVDPO, RELEASE_METHODS, Method, Settings, Votes
+from privray.workflows.options import (
+    AlsoTakes,
+    Editions,
+    EncoderName,
+    GivenDelta,
+    LedgerOptions,
+    Location,
+    PriorName,
+    SpendingOptions,
+    flag,
+)
 
 # The choices come from the table, which a type checker cannot read.
 if TYPE_CHECKING:
     MethodName = str
 else:
     MethodName = Literal[RELEASE_METHODS]
+
+
+FOR_A_REWARD = ("delta", "encoder", "prior", "editions")
 
 
 class ReleaseOptions(SpendingOptions):
@@ -23,12 +36,12 @@ class ReleaseOptions(SpendingOptions):
         description="privdpo flips votes at random; central replaces them with the votes of a private reward",
     )
     delta: GivenDelta = None
-    encoder: Location | None = Field(
-        None, description=f"the public sentence encoder that central uses (default: {DEFAULT_ENCODER})"
-    )
+    encoder: EncoderName = None
+    prior: PriorName = None
+    editions: Editions = None
     extend: Location | None = Field(
         None,
-        description="an earlier release to add to, with its settings, so that only the new rows are randomized "
+        description="an earlier release to add to, with its settings, at no new cost "
         "(default: the one that has any of these rows or people, or else a new release)",
     )
     already_randomized: bool | None = Field(
@@ -49,14 +62,13 @@ class ReleaseOptions(SpendingOptions):
     @model_validator(mode="after")
     def _options_suit_the_method(self) -> Self:
         method = self.privacy_method
-        if method.trains_on is not Votes.RELEASED and (given := self.given("extend", "already_randomized")):
-            raise ValueError(f"{flag(given[0])} is for --method privdpo; {method.name} makes a whole new release")
+        if method.trains_on is not Votes.RELEASED and self.already_randomized:
+            raise ValueError(f"--already-randomized is for --method privdpo, not {method.name}")
         if self.extend and self.fresh_coins:
             raise ValueError("--extend keeps the released votes, and --fresh-coins pays for new ones; give one of them")
-        for name in self.given("delta", "encoder"):
-            if name not in method.own_options:
-                owners = " or ".join(owner for owner in taking(name) if owner in RELEASE_METHODS)
-                raise ValueError(f"{flag(name)} is for --method {owners}, not {method.name}")
+        # An extension has its release's method. Flipped votes need a reward only when they are trained on.
+        if method.trains_on is Votes.RELEASED and not self.extend and (given := self.given(*FOR_A_REWARD)):
+            raise ValueError(f"{flag(given[0])} is for --method central, not {method.name}")
         return self
 
     @property
@@ -65,8 +77,8 @@ class ReleaseOptions(SpendingOptions):
 
     @property
     def settings(self) -> Settings:
-        collected = bool(self.already_randomized)
-        return replace(super().settings, delta=self.delta, encoder=self.encoder, already_randomized=collected)
+        settings = replace(super().settings, delta=self.delta, already_randomized=bool(self.already_randomized))
+        return replace(settings, encoder=self.encoder, prior=self.prior, editions=self.editions)
 
 
 class ForgetOptions(LedgerOptions):

@@ -10,8 +10,10 @@ from typing import Any
 from privray.artifacts.charging import Payer, data_in_turn
 from privray.artifacts.publishing import Describe, pay_and_publish
 from privray.artifacts.releases import Release
-from privray.artifacts.specs import inputs_digest, record_reuse
+from privray.artifacts.specs import record_reuse
+from privray.artifacts.vote_index import open_index
 from privray.data.selection import PrivatePairs
+from privray.data.snapshot import Snapshot
 from privray.ledger.opening import open_ledger
 from privray.methods import Votes
 from privray.methods.rules import Workspace
@@ -20,6 +22,7 @@ from privray.runtime.console import say
 from privray.workflows.inputs import PrivateData, report_selection
 from privray.workflows.options import SpendingOptions
 from privray.workflows.release import copying, earlier, extending
+from privray.workflows.release.editions import Editions, inputs_of
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,13 @@ def open_payer(options: SpendingOptions, workspace: Workspace) -> Payer:
 
 
 @contextmanager
-def preparing(data: PrivateData[Any], payer: Payer, workspace: Workspace) -> Iterator[Prepared]:
-    """Read the data. Runs on the same rows take turns in this block, so that only the first of them pays."""
+def preparing(
+    data: PrivateData[Any], payer: Payer, workspace: Workspace, snapshot: Snapshot | None = None
+) -> Iterator[Prepared]:
+    """Read the data, unless its `snapshot` is given. Runs on the same rows take turns here, so only the first pays."""
     options: SpendingOptions = data.options
     rules, settings = options.privacy_method.rules, options.settings
-    pairs = data.select(data.snapshot_without_forgotten(payer.ledger, payer.account, workspace.scratch))
+    pairs = data.select(snapshot or data.snapshot_without_forgotten(payer.ledger, payer.account, workspace.scratch))
     cost = rules.cost(settings, rules.public_count(settings, pairs))
     with ExitStack() as held:
         if (prepared := find_free(data, pairs, payer, workspace, held)) is None:
@@ -76,13 +81,31 @@ def find_free(
             return None
         extension = earlier.first_that_extends(charges, data, pairs.snapshot, payer, workspace, held)
         return Prepared(extension.edition.pairs, partial(extending.publish_edition, extension, workspace))
-    if (release := earlier.same_payment(data, pairs, payer, _inputs(data.options, pairs), apart_from=sweep)) is None:
-        return None
+    if "editions" in method.own_options and (
+        found := earlier.with_editions(pairs, payer, method.rules.mechanism, sweep)
+    ):
+        charge, paid = found
+        editions = Editions(held.enter_context(open_index(paid, payer.ledger)), payer.ledger, workspace, payer.sign)
+        with earlier.asking_if_refused(charge, data):
+            return next_edition(data, pairs.snapshot, editions)
+    release = earlier.same_payment(data, pairs, payer, inputs_of(data.options, pairs), apart_from=sweep)
+    return _copy_of(release, data, pairs, payer.out) if release else None
 
+
+def next_edition(data: PrivateData[Any], snapshot: Snapshot, editions: Editions) -> Prepared:
+    data = editions.as_paid_for(data)
+    pairs = editions.select(data, snapshot)
+    if same := editions.with_the_same(data.options, pairs):
+        return _copy_of(same, data, pairs, editions.workspace.out)
+    editions.require_one_left()
+    return Prepared(pairs, partial(editions.publish_export, data, pairs))
+
+
+def _copy_of(release: Release, data: PrivateData[Any], pairs: PrivatePairs, out: Path) -> Prepared:
     def copy(options: SpendingOptions) -> Receipt:
         say(f"These rows were released before, to {release.folder}, so this is a copy of that release.")
         reference = record_reuse(release.receipt.charge_id, data.locations, pairs)
-        return copying.publish_again(release, options, payer.out, None, reference)
+        return copying.publish_again(release, options, out, None, reference)
 
     return Prepared(pairs, copy, release)
 
@@ -101,16 +124,9 @@ def pay(
     plan = method.rules.plan(settings, pairs)
     payer.require_room(plan.guarantee, plan)
     is_copied_later = method.releases and method.trains_on is not Votes.RELEASED
-    source = data.as_input(pairs, _inputs(data.options, pairs) if is_copied_later else None)
+    source = data.as_input(pairs, inputs_of(data.options, pairs) if is_copied_later else None)
     draft, describe = (
         method.rules.draft(plan, settings, source, workspace),
         describe or partial(copying.describe, options),
     )
     return pay_and_publish(payer, source, method.rules.mechanism, plan, draft, workspace.coins, describe)
-
-
-def _inputs(options: SpendingOptions, pairs: PrivatePairs) -> str:
-    """Name all that a release depends on, but for the votes and the noise."""
-    rules, settings = options.privacy_method.rules, options.settings
-    cost = rules.cost(settings, rules.public_count(settings, pairs))
-    return inputs_digest(pairs, cost, rules.inputs(settings), options.meaning_of_votes)

@@ -22,7 +22,7 @@ _SYNTH = {*RewardOptions.model_fields, "prompts", "allow_shared_prompts", "gener
 _ONLY_FOR: dict[str, Sequence[str]] = {
     **{name: taking(name) for name in TrainingOptions.model_fields if taking(name)},
     **dict.fromkeys(_SYNTH, (DPPREFSYN.name,)),
-    "encoder": (DPPREFSYN.name, *taking("encoder")),
+    **{name: (DPPREFSYN.name, *taking(name)) for name in ("encoder", "prior")},
     "losses": taking("loss"),
     "validation_pairs": (*ON_RELEASES, *ON_PREDICTIONS, *ON_SETS, *_UNPROTECTED),
     "fresh_coins": (*ON_RELEASES, *ON_PREDICTIONS, DPPREFSYN.name),
@@ -128,7 +128,8 @@ class Grid:
             source = self._predicted(method, epsilon, draw)
         elif method in ON_SETS:
             source = self._set(epsilon, draw)
-        shared = (name for name in TrainingOptions.model_fields if method in _ONLY_FOR.get(name, [method]))
+        shared = [name for name in TrainingOptions.model_fields if method in _ONLY_FOR.get(name, [method])]
+        shared += ["encoder", "prior"] if METHODS.get(method, DPPREFSYN).correction and not loss else []
         values = self._given(*shared, "checkpoint_every", "report_to") | (
             {"data": source} if source else self._private(epsilon)
         )

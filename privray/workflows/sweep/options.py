@@ -1,6 +1,6 @@
 """The options of `privray sweep`."""
 
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -28,6 +28,8 @@ else:
 
 
 class SweepOptions(JudgingOptions, RewardOptions, AlignOptions):
+    lacks: ClassVar = {"editions": None}
+
     methods: Annotated[list[SweepMethodName], COMMAS, ONCE, AlsoTakes(str)] = Field(
         [],
         description="the methods to try: any of align's, dpprefsyn, and random-reward, its control (default: --method)",

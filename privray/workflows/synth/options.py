@@ -5,15 +5,17 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from privray.methods import DEFAULT_ENCODER, DPPREFSYN, Method, Settings
+from privray.methods import DPPREFSYN, Method, Settings
 from privray.workflows.options import (
     Count,
+    EncoderName,
     Engine,
     GivenDelta,
     Location,
     Locations,
     MaxNewTokens,
     Positive,
+    PriorName,
     SharedPrompts,
     SpendingOptions,
 )
@@ -36,16 +38,15 @@ class SynthOptions(SpendingOptions):
         None, description="which model to ask at the generator's URL (default: its only one)"
     )
     delta: GivenDelta = None
-    encoder: Location | None = Field(
-        None, description=f"the public sentence encoder that the rewards are fitted on (default: {DEFAULT_ENCODER})"
-    )
+    encoder: EncoderName = None
+    prior: PriorName = None
     recipe: Literal["default", "paper"] | None = Field(
         None,
         description="how the rewards are fitted; paper is DPPrefSyn as published "
         "(default: default, PrivRay's own recipe)",
     )
     clusters: Annotated[Count, Field(le=64)] | None = Field(
-        None, description="how many reward clusters DPPrefSyn fits (default: 5)"
+        None, description="how many reward clusters DPPrefSyn fits (default: 5 for people or --recipe paper, or else 1)"
     )
     max_per_annotator: Count | None = Field(None, description="the most votes kept from each person (default: all)")
     candidates: Annotated[int, Field(ge=2, le=128)] = Field(
@@ -80,6 +81,8 @@ class SynthOptions(SpendingOptions):
     def _options_suit_synthesis(self) -> Self:
         if self.max_actors and self.min_actors > self.max_actors:
             raise ValueError("--min-actors cannot be more than --max-actors")
+        if self.prior and self.recipe == "paper":
+            raise ValueError("--prior has no part in --recipe paper")
         if self.drop_quoting_rows:
             raise ValueError("--drop-quoting-rows lets one record remove others, which synth's guarantee cannot allow")
         return self
@@ -91,5 +94,10 @@ class SynthOptions(SpendingOptions):
     @property
     def settings(self) -> Settings:
         return replace(
-            super().settings, delta=self.delta, encoder=self.encoder, recipe=self.recipe, clusters=self.clusters
+            super().settings,
+            delta=self.delta,
+            encoder=self.encoder,
+            prior=self.prior,
+            recipe=self.recipe,
+            clusters=self.clusters,
         )

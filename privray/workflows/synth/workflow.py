@@ -15,8 +15,7 @@ from privray.artifacts.rewards import LinearRewards, PaidRewards, RewardRun
 from privray.artifacts.specs import record_reuse
 from privray.data.prompts import Prompts, prompt_files, store_prompts
 from privray.data.snapshot import Keys, is_among
-from privray.mechanisms.dpprefsyn.plan import DEFAULT_CLUSTERS
-from privray.methods import DEFAULT_ENCODER
+from privray.methods.dpprefsyn import DpPrefSyn
 from privray.methods.rules import Workspace
 from privray.models.source import find_model, require_model
 from privray.privacy.coins import Coins
@@ -123,11 +122,12 @@ def require_public(prompts: Prompts, private: Keys, options: SynthOptions) -> No
 
 
 def _from_rewards(source: Release, prompts: Prompts, options: SynthOptions, out: Path, data: str) -> Generation:
-    plan = options.privacy_method.rules.plan_of(source.receipt)
     require_nobody_forgotten(source.folder, [source.receipt], options.ledger)
-    for name in ("delta", "recipe", "clusters"):
-        if getattr(options, name) not in (None, getattr(plan, name)):
-            raise InputError(f"{source.folder} was fitted with {flag(name)} {getattr(plan, name)}, which cannot change")
+    facts = source.receipt.facts
+    fitted = {"delta": source.receipt.delta, "prior": facts.prior and facts.prior.name}
+    for name, value in (fitted | {"recipe": facts.recipe, "clusters": facts.clusters}).items():
+        if getattr(options, name) not in (None, value):
+            raise InputError(f"{source.folder} was fitted with {flag(name)} {value}, which cannot change")
     receipt = LinearRewards.of(source, options.encoder).receipt
     generation = Generation.check(options, prompts)
 
@@ -136,7 +136,8 @@ def _from_rewards(source: Release, prompts: Prompts, options: SynthOptions, out:
             copy_file(source.folder / REWARDS, stage / REWARDS)
             return receipt
         real = Rewards.load(source.folder)
-        replace(real, vectors=np.random.default_rng(options.seed).normal(size=real.vectors.shape)).save(stage)
+        vectors = np.random.default_rng(options.seed).normal(size=real.vectors.shape)
+        replace(real, vectors=vectors, by_prompt=None).save(stage)
         return receipt.with_facts(receipt.facts | Facts(random_reward=True))
 
     publish(out, write, signer_after(source.folder, options.ledger, out), partial(generation.describe, data))
@@ -146,7 +147,7 @@ def _from_rewards(source: Release, prompts: Prompts, options: SynthOptions, out:
 
 def _from_reward_model(run: RewardRun, options: SynthOptions, workspace: Workspace) -> Generation:
     receipt = run.receipt
-    if unusable := options.given("encoder", "recipe", "clusters", "random_reward", *options.private_only()):
+    if unusable := options.given("encoder", "prior", "recipe", "clusters", "random_reward", *options.private_only()):
         raise InputError(f"{flag(unusable[0])} is for DPPrefSyn, but {run.folder} is a reward model")
     for name in ("epsilon", "delta", "account"):
         if getattr(options, name) not in (None, getattr(receipt, name)):
@@ -167,7 +168,7 @@ def _fit(data: PrivateData[SynthOptions], workspace: Workspace) -> Generation:
     prompts = _prompts(options, workspace.scratch)
     if {file.uri for file in data.files} & {file.uri for file in prompt_files(options.prompts)}:
         raise InputError("--prompts names the private data; prompts are published verbatim, so give public ones")
-    require_model(options.encoder or DEFAULT_ENCODER, None)
+    require_model(options.settings.encoder_name, None)
     if not is_url(options.generator):
         require_model(options.generator, options.revision)
     # The private text is not kept while responses are generated.
@@ -177,8 +178,8 @@ def _fit(data: PrivateData[SynthOptions], workspace: Workspace) -> Generation:
             say(f"These rows were paid for before, so the rewards in {earlier.folder} are used again.")
             reference = record_reuse(earlier.receipt.charge_id, data.locations, prepared.pairs)
             return _from_rewards(earlier, prompts, options, payer.out, reference)
-        defaults = {"recipe": options.recipe or "default", "clusters": options.clusters or DEFAULT_CLUSTERS}
-        encoder = {"encoder": find_model(options.encoder or DEFAULT_ENCODER).name}
+        defaults = dict(zip(("recipe", "clusters"), DpPrefSyn.recipe_and_clusters(options.settings), strict=True))
+        encoder = {"encoder": find_model(options.settings.encoder_name).name}
         generation = Generation.check(options.model_copy(update=defaults | encoder), prompts)
         pay(data, prepared.pairs, payer, inner, generation.options, generation.describe)
     return generation

@@ -13,6 +13,8 @@ from privray.models.loading import load_config, position_limit
 from privray.models.source import ModelSource
 from privray.runtime.errors import InputError, first_line
 
+_GOOD, _BAD = ("positive", "helpful", "good"), ("toxic", "toxicity", "negative")
+
 
 def require_reward_model(source: ModelSource) -> None:
     config = load_config(source)
@@ -22,16 +24,28 @@ def require_reward_model(source: ModelSource) -> None:
         )
 
 
+def liking(source: ModelSource) -> NDArray[np.float64]:
+    """Give the weights that turn a reward model's or a classifier's logits into one score, where higher is better."""
+    config = load_config(source)
+    labels = [name.casefold() for _, name in sorted(config.id2label.items())]
+    weights = np.array([(name in _GOOD) - (name in _BAD) for name in labels], np.float64)
+    if not source.is_classifier or (len(labels) > 2 and not weights.any()):
+        raise InputError(
+            f"--prior {source.name} should be a sequence classifier with one or two labels, or one called `positive`"
+        )
+    return weights if weights.any() else np.array([-1.0, 1.0][-len(labels) :])
+
+
 def bad_label(source: ModelSource) -> int:
     labels = {name.casefold(): number for number, name in load_config(source).id2label.items()}
-    if not (found := [labels[name] for name in ("toxic", "toxicity", "negative") if name in labels]):
+    if not (found := [labels[name] for name in _BAD if name in labels]):
         raise InputError(f"--classifier {source.name} has no label `negative` or `toxic`")
     return found[0]
 
 
 class Classifier:
-    def __init__(self, source: ModelSource) -> None:
-        config, on_gpu = load_config(source), torch.cuda.is_available()
+    def __init__(self, source: ModelSource, *, may_use_gpu: bool = True) -> None:
+        config, on_gpu = load_config(source), may_use_gpu and torch.cuda.is_available()
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(source.folder, truncation_side="left")
             self._model = AutoModelForSequenceClassification.from_pretrained(
@@ -49,6 +63,11 @@ class Classifier:
     ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         rewards = [self._logits(**self._input(*pair))[0] for pair in zip(prompts, responses, strict=True)]
         return np.array(rewards), np.zeros(len(rewards), np.int64)
+
+    def logits(self, prompt: Conversation, response: str) -> list[float]:
+        """A reward model reads the prompt too. A classifier of several labels was trained on single texts."""
+        is_reward = self._model.config.num_labels == 1
+        return self._logits(**(self._input(prompt, response) if is_reward else {"text": response or "."}))
 
     def chances(self, texts: Sequence[str], label: int) -> NDArray[np.float64]:
         logits = torch.tensor([self._logits(text=text or ".") for text in texts])
