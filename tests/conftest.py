@@ -124,9 +124,9 @@ def without_pools(monkeypatch):
     from privray.runtime.capacity import Capacity
     from privray.synthesis import pools
 
-    def stream(shards, generator, scorer, _pools, drop_cut_off):
+    def stream(shards, generator, scorer, _pools, rank):
         engine, model = generator.start(), scorer()
-        return (pools._score(drop_cut_off, model, pools._generate(engine, shard)) for shard in shards)
+        return (pools._score(rank, model, pools._generate(engine, shard)) for shard in shards)
 
     monkeypatch.setattr("privray.workflows.synth.generating.find_capacity", lambda: Capacity([({"CPU": 2}, 1)]))
     monkeypatch.setattr("privray.workflows.synth.generating.stream", stream)

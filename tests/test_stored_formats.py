@@ -16,8 +16,8 @@ from privray.federated.rounds import Rounds
 from privray.federated.routes import application
 from privray.federated.silo import Silo
 from privray.ledger.store import Ledger
+from privray.workflows.public_prompts import require_public
 from privray.workflows.synth.options import SynthOptions
-from privray.workflows.synth.workflow import require_public
 from tests.helpers import ROOT, numbered, read_jsonl, released, sentences
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from privray.generation.local import LocalGenerator, LocalWriter
-from privray.generation.protocols import ResponseSettings
+from privray.generation.protocols import Candidate, ResponseSettings
 from privray.models.source import find_model
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -39,10 +39,10 @@ def prompts(part: str, count: int) -> list[str]:
     return list(itertools.islice(itertools.cycle(every), count))
 
 
-def answers(model: str, asked: list[str], each: int, seed: int) -> list[list[str]]:
+def answers(model: str, asked: list[str], each: int, seed: int) -> list[list[Candidate]]:
     generator = LocalGenerator.of(find_model(model), "transformers", ResponseSettings(each, NEW_TOKENS, 1.0))
     made = LocalWriter(generator, stops_at_next_turn=False).generate([(("user", one),) for one in asked], 10**6 * seed)
-    return [[text.strip() or "." for text, _ in own] for own in made.candidates]
+    return [[Candidate(text.strip() or ".", is_finished) for text, is_finished in own] for own in made.candidates]
 
 
 @cache

@@ -226,6 +226,12 @@ def _align(result: Result) -> Iterator[str]:
         what = "thumbs" if "thumbs" in validation else "pairs"
         yield f"On {validation[what]:,} held-out {what}{basis}:"
         yield from _agreement(validation)
+    if kept := [one for one in result.get("rounds", ()) if one["is_kept"]]:
+        last = kept[-1]
+        yield (
+            f"Rounds:     {len(kept)} kept. It is {last['kl']:.1f} nats from its base, with {last['length_ratio']:.0%} "
+            f"of the length and {last['variety_ratio']:.0%} of the variety."
+        )
     if found := result.get("verdict"):
         outcome = found["outcome"] if result.get("ok", True) else f"FAILED, {found['outcome']}"
         yield f"Verdict:    {outcome}: {found['reason']}."

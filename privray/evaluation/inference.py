@@ -10,9 +10,11 @@ import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from privray.data.pairs import Comparison
+from privray.data.turns import Conversation
 from privray.evaluation.samples import Sample
 from privray.generation.local import LocalGenerator
-from privray.generation.protocols import ResponseSettings
+from privray.generation.protocols import Candidate, ResponseSettings
 from privray.models.loading import load_for_inference
 from privray.models.packing import TokenPair, related_order
 from privray.models.policy import Policy, why_not_packed
@@ -81,6 +83,20 @@ def answer_sample(
         score(load_scorer(one, room + generator.sampling.max_new_tokens), pairs) for one in (source, reference)
     )
     return (own - other)[:, 0]
+
+
+def score_answers_given(
+    source: ModelSource, tokenizer_of: ModelSource, answers: list[tuple[Conversation, Candidate]], max_length: int
+) -> NDArray[np.float64]:
+    """Give [2, answers]: their log-probabilities, and their counts of tokens. One that was cut off gets no ending."""
+    encoder, pairs = PairEncoder(load_tokenizer(tokenizer_of), max_length), []
+    ends = encoder.end_tokens
+    for prompt, (text, is_finished) in answers:
+        pair = encoder.encode(Comparison(prompt, text, text, False))
+        tokens = pair.responses[0].tolist()
+        end = next((place for place, token in enumerate(tokens) if token in ends), len(tokens))
+        pairs.append(as_pair(pair.prompt, tokens[: max(1, end + is_finished)]))
+    return np.array([score(load_scorer(source, max_length), pairs)[:, 0], [pair.lengths[0] for pair in pairs]])
 
 
 def as_pair(prompt: Any, *responses: Any) -> TokenPair:

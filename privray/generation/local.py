@@ -1,5 +1,6 @@
 """A generator whose weights PrivRay loads itself, on either local engine."""
 
+import json
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from itertools import count
 from privray.data.pairs import Conversation
 from privray.generation.protocols import Candidate, Engine, Generated, ResponseSettings, Sampling, Sequence
 from privray.models.loading import has_fused_experts, load_config, load_model, own_end_tokens, position_limit
-from privray.models.source import ModelSource
+from privray.models.source import ADAPTER_CONFIG, ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.runtime.errors import InputError
 
@@ -81,8 +82,12 @@ class LocalWriter:
         self._ends = tuple(sorted({*self.encoder.end_tokens, *own_end_tokens(source)}))
         self._next_turn = self.encoder.next_turn if stops_at_next_turn else None
         self._thread, self._ids = ThreadPoolExecutor(1), map(str, count())
+        # vLLM holds the weights, and is given an adapter with each request.
+        self._adapter = source if source.base and generator.engine == "vllm" else None
+        rank = json.loads((source.folder / ADAPTER_CONFIG).read_bytes())["r"] if self._adapter else 0
+        weights = source.weights if self._adapter else source
         starting = self._thread.submit(
-            start_engine, generator.engine, source, generator.context, generator.tensor_parallel
+            start_engine, generator.engine, weights, generator.context, generator.tensor_parallel, rank
         )
         self.engine = starting.result()
         self._running: dict[str, list[int]] = {}
@@ -120,7 +125,7 @@ class LocalWriter:
         for number in sorted(range(len(prompts)), key=lambda number: -len(prompts[number])):
             for own_seed, name in enumerate(made[number], seed + number * candidates):
                 sampling, ends = Sampling(temperature, seed=own_seed), () if self._next_turn else self._ends
-                self.engine.add(Sequence(name, prompts[number], None, most, sampling, False, ends))
+                self.engine.add(Sequence(name, prompts[number], self._adapter, most, sampling, False, ends))
             self._running |= made[number]
         return made
 

@@ -24,7 +24,7 @@ from privray.runtime.storage import OWN_FILES, output_path
 _SHARE = "put it on S3 (s3://…), or on a file system that every node mounts at the same path"
 _INPUTS, _MODELS = (
     ("data", "held_out", "extend", "prompts", "run", "folder"),
-    ("model", "models", "generator", "encoder", "judge"),
+    ("model", "models", "generator", "encoder", "prior", "judge"),
 )
 
 

@@ -55,6 +55,7 @@ class Training(_Stored):
     steps: list[int] = []
     pairs_trained_on: int | None = None
     signal: float | None = None
+    rounds: int | None = None
 
 
 class Export(_Stored):

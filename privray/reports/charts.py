@@ -34,6 +34,9 @@ def training_charts(metrics: list[dict[str, Any]]) -> list[tuple[str, str]]:
             charts.append(("Held-out margin", _with_intervals(rows, "validation_reward_margin", 0.0)))
         if rows := [row for row in metrics if "validation_thumbs" in row]:
             charts.append(("Held-out AUC", _with_intervals(rows, "validation_reward_auc", 0.5)))
+        for name, title in (("kl", "KL from the base, nats"), ("reward_gain", "Gain in reward, standard errors")):
+            if rows := [row for row in metrics if name in row]:
+                charts.append((title, _curve(rows, name, smooth=False)))
         for name, title in (("learning_rate", "Learning rate"), ("pairs_per_second", "Pairs a second")):
             if rows := [row for row in metrics if name in row]:
                 charts.append((title, _curve(rows, name, smooth=name != "learning_rate")))

@@ -33,11 +33,11 @@ def write_release_pages(folder: Path, receipt: Receipt) -> None:
     _write(folder / "report.html", "report.html", receipt, [], charts=[])
 
 
-def write_run_pages(folder: Path, receipt: Receipt, metrics: Metrics) -> None:
+def write_run_pages(folder: Path, receipt: Receipt, metrics: Metrics, verdict: dict[str, str] | None = None) -> None:
     from privray.reports.charts import training_charts
 
     _write(folder / "README.md", "readme.md", receipt, metrics, **_how_to_load(folder / "model"))
-    _write(folder / "report.html", "report.html", receipt, metrics, charts=training_charts(metrics))
+    _write(folder / "report.html", "report.html", receipt, metrics, charts=training_charts(metrics), verdict=verdict)
 
 
 def write_synthesis_pages(folder: Path, receipt: Receipt, rewards: Rewards | None, summary: Summary) -> None:

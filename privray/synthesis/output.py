@@ -120,7 +120,10 @@ def _kept_pairs(store: ShardStore, kept: NDArray[np.bool_]) -> Iterator[Pair]:
 
 
 def write_synthetic_pairs(store: ShardStore, summary: Summary, folder: Path) -> None:
-    pairs = _kept_pairs(store, summary.kept)
+    write_ranked(_kept_pairs(store, summary.kept), folder)
+
+
+def write_ranked(pairs: Iterator[Pair], folder: Path) -> None:
     for number, part in enumerate(iter(lambda: list(islice(pairs, _PART_ROWS)), [])):
         prompts = [[tuple(turn) for turn in pair.prompt] for pair in part]
         chosen, rejected = ([[("assistant", getattr(pair, side))] for pair in part] for side in ("chosen", "rejected"))

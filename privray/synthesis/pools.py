@@ -15,6 +15,7 @@ from privray.reward.linear import Scorer
 from privray.runtime import shards
 from privray.runtime.errors import PrivRayError, first_line
 from privray.runtime.placement import Pool
+from privray.runtime.process import release_gpu_memory
 
 TOO_LONG = "the prompt was too long for the generator"
 EMPTY = "fewer than two candidates had any text"
@@ -93,7 +94,11 @@ class Work:
     generated: Generated | None = None
     began: float = 0
     ended: float = 0
-    outcomes: Sequence[Pair | str] = ()
+    outcomes: Sequence[Any] = ()
+
+
+# From a scorer, some prompts and their candidates, to an outcome for each prompt.
+Rank = Callable[[Scorer, Sequence[Conversation], Sequence[list[Candidate] | str | None]], Sequence[Any]]
 
 
 def _generate(writer: Writer, work: Work) -> Work:
@@ -102,22 +107,25 @@ def _generate(writer: Writer, work: Work) -> Work:
     return replace(work, prompts=prompts, generated=generated, began=began, ended=time.time())
 
 
-def _score(drop_cut_off: bool, model: Scorer, work: Work) -> Work:
+def _score(rank: Rank, model: Scorer, work: Work) -> Work:
     assert work.generated
-    outcomes = make_pairs(model, list(work.prompts), work.generated.candidates, drop_cut_off)
-    return replace(work, prompts=(), outcomes=outcomes)
+    return replace(work, prompts=(), outcomes=rank(model, list(work.prompts), work.generated.candidates))
 
 
 def stream(
     work: Sequence[Work],
     generator: Generator,
     scorer: Callable[[], Scorer],
-    pools: tuple[Pool, Pool],
-    drop_cut_off: bool,
+    pools: tuple[Pool, Pool] | None,
+    rank: Rank,
 ) -> Iterator[Work]:
-    """Yield each shard with its outcomes, as soon as it is done."""
+    """Yield each shard with its outcomes, as soon as it is done. With no pools, the stages take turns right here."""
+    if pools is None:
+        generated = list(map(partial(_generate, generator.start()), work))
+        release_gpu_memory()
+        return map(partial(_score, rank, scorer()), generated)
     generating = _stage("Generator", generator.start, _generate, pools[0])
-    return shards.stream(work, generating, _stage("Scorer", scorer, partial(_score, drop_cut_off), pools[1]))
+    return shards.stream(work, generating, _stage("Scorer", scorer, partial(_score, rank), pools[1]))
 
 
 def _stage(name: str, start: Callable[[], Any], step: Callable[[Any, Work], Work], pool: Pool) -> shards.Stage:

@@ -11,7 +11,8 @@ from privray.training.plan import ReleasedVotes, TrainingPlan
 from privray.training.progress import showing
 
 
-def launch(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
+def launch(plan: TrainingPlan, workers: Workers, scratch: Path, run: Path) -> None:
+    """`run` is the folder to name if it stops."""
     try:
         if workers.in_this_process:
             train_here(plan)
@@ -20,7 +21,7 @@ def launch(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
 
             train_on_ray(plan, workers, scratch)
     except (PrivRayError, RuntimeError) as error:
-        other = f", or train on {plan.out} with other settings" if isinstance(plan.data, ReleasedVotes) else ""
+        other = f", or train on {run} with other settings" if isinstance(plan.data, ReleasedVotes) else ""
         raise PrivRayError(
             f"training stopped: {first_line(error)}. At no new cost, add --resume to go on{other}"
         ) from error

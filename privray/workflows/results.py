@@ -160,6 +160,7 @@ class AlignResult(Published, Outcome):
     steps: int
     validation: HeldOut | None
     verdict: Verdict
+    rounds: list[Figures]
 
 
 class ExportResult(Published):

@@ -30,14 +30,17 @@ from privray.workflows.options import (
     Count,
     Editions,
     EncoderName,
+    Engine,
     GivenDelta,
     Location,
     MaxLength,
+    MaxNewTokens,
     Options,
     Positive,
     PriorName,
     Revision,
     RowTokens,
+    SharedPrompts,
     SpendingOptions,
     Template,
     Words,
@@ -187,6 +190,9 @@ class TrainingOptions(ScheduleOptions):
         return Lora(self.lora_rank or DEFAULT_RANK, self.lora_alpha, tuple(self.lora_targets))
 
 
+FOR_ROUNDS = ("prompts", "allow_shared_prompts", "kl", "round_prompts", "candidates", "max_new_tokens", "engine")
+
+
 class AlignOptions(TrainingOptions, SpendingOptions):
     command: ClassVar[str] = "align"
     kind: ClassVar[ModelKind] = POLICY
@@ -195,6 +201,26 @@ class AlignOptions(TrainingOptions, SpendingOptions):
     encoder: EncoderName = None
     prior: PriorName = None
     editions: Editions = None
+    rounds: Annotated[Count, Field(le=999)] | None = Field(
+        None,
+        description="train for this many rounds on the model's own answers, as the private reward ranks them; this "
+        "is free (default: train on the data's pairs)",
+    )
+    prompts: Location | None = Field(
+        None, description="with --rounds, a file of public prompts (default: the data's own, if they are published)"
+    )
+    allow_shared_prompts: SharedPrompts = False
+    kl: Positive | None = Field(
+        None, description="with --rounds, how far to move the model, in nats an answer (default: 10)"
+    )
+    round_prompts: Annotated[int, Field(ge=8)] | None = Field(
+        None, description="how many prompts are answered in each round (default: 256)"
+    )
+    candidates: Annotated[int, Field(ge=2, le=128)] | None = Field(
+        None, description="with --rounds, how many answers the reward chooses among for each prompt (default: 4)"
+    )
+    max_new_tokens: MaxNewTokens = None
+    engine: Engine = None
     checkpoint_every: Count | None = Field(
         None, description="steps between checkpoints (default: one every 10 minutes)"
     )
@@ -208,10 +234,12 @@ class AlignOptions(TrainingOptions, SpendingOptions):
     @model_validator(mode="after")
     def _options_suit_the_method(self) -> Self:
         self._require_own_options()
+        self._require_suited_to_rounds()
         method = self.privacy_method
         if self.denoise and self.loss:
             raise ValueError("--denoise takes the place of --loss; give one of them")
-        if method.correction and (self.loss or self.denoise is False) and (given := self.given("encoder", "prior")):
+        has_no_teacher = method.correction and not self.rounds and (self.loss or self.denoise is False)
+        if has_no_teacher and (given := self.given("encoder", "prior")):
             raise ValueError(f"{flag(given[0])} is for the teacher, which --loss and --no-denoise turn off")
         if self.prior and self.encoder == NO_ENCODER:
             raise ValueError("--prior needs an --encoder beside it")
@@ -228,6 +256,18 @@ class AlignOptions(TrainingOptions, SpendingOptions):
         if method.needs_dpo_slope and self.objective and not self.kind.objective(self.objective).has_dpo_slope:
             raise ValueError(f"--method {method.name} perturbs DPO's own slope, so it cannot train {self.objective}")
         return self
+
+    def _require_suited_to_rounds(self) -> None:
+        if not self.rounds:
+            if given := self.given(*FOR_ROUNDS):
+                raise ValueError(f"{flag(given[0])} needs --rounds")
+        elif not self.privacy_method.releases:
+            raise ValueError(
+                f"--rounds needs a reward, which --method {self.method} does not release; run `privray fit-reward` "
+                "with that method, and give its folder"
+            )
+        elif given := [name for name in ("sft", "loss", "denoise", "validation_pairs") if getattr(self, name)]:
+            raise ValueError(f"{flag(given[0])} is for training on the data's pairs, and has no part in --rounds")
 
     @property
     def schedule(self) -> Settings:
@@ -247,6 +287,8 @@ class AlignOptions(TrainingOptions, SpendingOptions):
 
     def suited_to(self, *, is_thumbs: bool) -> Self:
         """Fill in the objective and β, once sure that these options can train on such data."""
+        # The model's own answers are trained on as pairs, whatever the reward was fitted to.
+        is_thumbs = is_thumbs and not self.rounds
         suitable, feedback = self.kind.objectives_for(is_thumbs=is_thumbs), "thumbs" if is_thumbs else "pairs"
         if self.objective not in (None, *suitable):
             cure = f"choose from {', '.join(suitable)}"
@@ -260,7 +302,11 @@ class AlignOptions(TrainingOptions, SpendingOptions):
 
 class FitRewardOptions(AlignOptions):
     # A reward model has no reference, to fine-tune first or to stay close to.
-    lacks: ClassVar = {"sft": False, "beta": 1.0}
+    lacks: ClassVar = dict.fromkeys(["rounds", *FOR_ROUNDS]) | {
+        "sft": False,
+        "beta": 1.0,
+        "allow_shared_prompts": False,
+    }
     command: ClassVar[str] = "fit-reward"
     kind: ClassVar[ModelKind] = REWARD_MODEL
 

@@ -8,7 +8,7 @@ from privray.artifacts.specs import CONFIG, SETTINGS
 from privray.ledger.opening import open_ledger
 from privray.methods import Votes
 from privray.methods.checks import check_receipt
-from privray.privacy.receipt import read_receipt, signing_key
+from privray.privacy.receipt import BY_REWARD_MODEL, read_receipt, signing_key
 from privray.runtime.errors import InputError
 from privray.workflows.align.options import RUN_OPTIONS, AlignOptions
 from privray.workflows.options import FREE_ON_RESUME, flag
@@ -63,6 +63,8 @@ def require_paid_for(options: AlignOptions, out: Path) -> None:
     receipt = read_receipt(out)
     if holds_pairs(out):
         require_trains_on(options, Release.open(out))
+        return
+    if options.rounds and receipt.mechanism == BY_REWARD_MODEL:
         return
     charge = open_ledger(options.ledger).charge(receipt.charge_id) if receipt.is_private else None
     if options.method != receipt.mechanism or (charge and charge.mechanism != options.method):

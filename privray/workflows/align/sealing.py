@@ -16,7 +16,6 @@ from privray.runtime.console import say, warn
 from privray.runtime.errors import PrivRayError
 from privray.runtime.home import charge_folder
 from privray.runtime.storage import files_under
-from privray.training.plan import TrainingPlan
 from privray.training.progress import read_metrics
 from privray.training.verdict import DAMAGED, HOPELESS, held_out_signal, kept_row, verdict
 from privray.workflows.align.options import AlignOptions
@@ -35,24 +34,43 @@ _SETTINGS = {
     "precision",
     "seed",
 }
-_SETTINGS_IF_GIVEN = ("lora_alpha", "lora_targets", "peft_config", "quantize", "related_batches", "encoder", "prior")
+_SETTINGS_IF_GIVEN = (
+    "lora_alpha",
+    "lora_targets",
+    "peft_config",
+    "quantize",
+    "related_batches",
+    "encoder",
+    "prior",
+    "rounds",
+    "kl",
+    "round_prompts",
+    "candidates",
+)
 
 
-def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: TrainingPlan) -> None:
-    """Replace the receipt that `out` began with. That comes last, as it marks the run finished."""
+_OF_A_ROUND = ("round", "kl", "reward_gain", "length_ratio", "variety_ratio", "is_kept")
+
+
+def seal_run(
+    out: Path, options: AlignOptions, base: ModelSource, stages: dict[Path, int], facts: dict[str, Any]
+) -> None:
+    """Replace the receipt that `out` began with. That comes last, as it marks the run finished.
+
+    `stages` has each model's folder and its steps, and `facts` what else the receipt should say of the training.
+    """
     begun = read_receipt(out)
     inherited = inherited_receipts(base)
     limits = begun.not_protected + inherited_limits(inherited, "base model", base)
-    training = options.model_dump(include=_SETTINGS) | {"steps": [stage.steps for stage in plan.stages]}
-    training["model_kind"] = plan.model_kind
-    training |= options.model_dump(include=set(options.given(*_SETTINGS_IF_GIVEN)))
-    if not plan.has_secret_text:
-        training["pairs_trained_on"] = len(plan.train_rows)
-    metrics = read_metrics(plan.metrics_file)
+    if options.prompts:
+        limits.append("The prompts given with --prompts, which are taken as public, and which the model may repeat.")
+    training = options.model_dump(include={*_SETTINGS, *options.given(*_SETTINGS_IF_GIVEN)})
+    training |= {"steps": list(stages.values()), "model_kind": options.kind.name} | facts
+    metrics = read_metrics(out / "metrics.jsonl")
     if "kept_step" in (metrics[-1] if metrics else {}):
         training["kept_step"] = metrics[-1]["kept_step"]
-        say(f"Kept the weights of step {training['kept_step']:,}: later ones were damaged, or worse on held-out votes.")
-    if metrics and (signal := held_out_signal(kept_row(metrics))) is not None:
+        say(f"Kept the weights of step {training['kept_step']:,}: later ones were damaged, or worse.")
+    if metrics and not options.rounds and (signal := held_out_signal(kept_row(metrics))) is not None:
         # What is made from a reward model's scores is judged by it.
         training["signal"] = round(min(signal, begun.facts.signal.z) if begun.facts.signal else signal, 2)
     if lost := sum(training["steps"]) - len(metrics):
@@ -62,18 +80,21 @@ def seal_run(out: Path, options: AlignOptions, base: ModelSource, plan: Training
         training["lost_steps"] = lost
     # Flipped votes can be trained on by several methods. Other releases are named for what made them.
     mechanism = options.method if begun.mechanism == RANDOMIZED_RESPONSE else begun.mechanism
-    facts = begun.facts | Facts(training=Training.model_validate(training))
-    parents = [begun.as_parent(), *inherited] if holds_pairs(out) else inherited
-    claim = Claim(mechanism, begun.guarantee, facts, begun.protected, limits)
+    parents = [begun.as_parent(), *inherited] if holds_pairs(out) or options.rounds else inherited
+    claim = Claim(
+        mechanism,
+        begun.guarantee,
+        begun.facts | Facts(training=Training.model_validate(training)),
+        begun.protected,
+        limits,
+    )
     receipt = Receipt.making(claim, begun.paid, parents, ModelName(name=base.name, revision=base.revision))
     sign = signer_after(out, options.ledger, out)
-    for stage in plan.stages:
+    for folder in stages:
         # A model's folder often travels alone, so it carries the receipt too.
-        write_model_card(
-            stage.output, receipt, metrics if stage is plan.stages[-1] else [], base.weights.name, base.licence
-        )
-        receipt.seal(stage.output, sign=sign)
-    write_run_pages(out, receipt, metrics)
+        write_model_card(folder, receipt, metrics if folder.name == "model" else [], base.weights.name, base.licence)
+        receipt.seal(folder, sign=sign)
+    write_run_pages(out, receipt, metrics, _verdict(receipt, metrics))
     receipt.seal(out, [name for name in files_under(out) if name != SETTINGS], sign)
     (out / SETTINGS).unlink(missing_ok=True)
 
@@ -90,6 +111,7 @@ def run_summary(out: Path) -> dict[str, Any]:
         "report": str(out / "report.html"),
         "steps": metrics[-1]["step"],
         "validation": validation or None,
+        "rounds": [{name: row[name] for name in _OF_A_ROUND} for row in metrics if "is_kept" in row],
         "verdict": found,
     }
 
@@ -101,6 +123,8 @@ def _verdict(receipt: Receipt, metrics: list[dict[str, Any]]) -> dict[str, str]:
     facts = receipt.facts
     signal = 0 if facts.random_reward else facts.signal.z if facts.signal else None
     judged_by_reward = (receipt.parents[0].kind if receipt.parents else None) in (Kind.PREDICTED, Kind.SYNTHETIC)
+    if facts.training and facts.training.rounds:
+        signal, judged_by_reward = facts.training.signal, True
     return verdict(
         [row | drifts.get(row["step"], {}) for row in metrics],
         signal,

@@ -115,6 +115,9 @@ def with_defaults(
     has_flips: bool = True,
 ) -> AlignOptions:
     """Fix every setting that shapes the result, so that `config.yaml` repeats the run."""
+    if options.rounds:
+        options = _for_rounds(options, has_flips=has_flips)
+        pairs, evidence = options.round_prompts or pairs, Evidence()
     method = options.privacy_method
     schedule, is_dp_sgd = method.rules.with_schedule(options.schedule, pairs), method.protects_text
     options = options.model_copy(update={"batch_size": schedule.batch_size, "epochs": schedule.epochs})
@@ -135,7 +138,7 @@ def with_defaults(
         "revision": model.source.revision,
         "denoise": denoise if method.correction else None,
         "loss": options.loss
-        or (None if denoise else method.correction and (objective.correction or method.correction)),
+        or (None if denoise or options.rounds else method.correction and (objective.correction or method.correction)),
         **_adapter_defaults(options, model.source),
         **({"encoder": _teachers_encoder(options)} if denoise and has_flips else {}),
         "clip_norm": options.clip_norm or (DEFAULT_CLIP_NORM if is_dp_sgd else None),
@@ -146,6 +149,17 @@ def with_defaults(
     options = options.model_copy(update=defaults)
     rate = options.learning_rate or learning_rate(options, model.source, model.config.hidden_size, evidence)
     return options.model_copy(update={"learning_rate": rate})
+
+
+def _for_rounds(options: AlignOptions, *, has_flips: bool) -> AlignOptions:
+    usual: dict[str, Any] = {"kl": 10.0, "round_prompts": 256, "candidates": 4, "batch_size": 16}
+    fixed: dict[str, Any] = {name: getattr(options, name) or value for name, value in usual.items()}
+    if has_flips and options.privacy_method.trains_on is Votes.RELEASED:
+        # The reward for flipped votes is fitted after the charge, so its models are tried now.
+        models = Describers.find(options.settings.encoder_name, options.prior)
+        Encoder(models, models.default_features(), may_use_gpu=False)
+        fixed["encoder"] = models.encoder.name
+    return options.model_copy(update=fixed | {"validation_pairs": 0, "denoise": False})
 
 
 def _teachers_encoder(options: AlignOptions) -> str:
@@ -201,7 +215,7 @@ def make_plan(
 ) -> TrainingPlan:
     """`options` has its defaults filled in. `state` lasts until the run is finished; `scratch` does not."""
     assert options.batch_size and options.max_length and options.precision and options.beta
-    split = split_rows(options, data.pairs, first_formats=began_in_first_formats(out))
+    split = split_rows(options, data.pairs, first_formats=not options.rounds and began_in_first_formats(out))
     used, held_out, has_secret_text = split.train, split.validation, options.protects_text
     if isinstance(data, PrivateVotes):
         steps = data.mechanism.steps // (2 if options.sft and has_secret_text else 1)

@@ -87,9 +87,9 @@ def split_by_use(folder: Path, whole: Sample, held_out: Sample | None, most: int
         command, values = read_spec(folder / CONFIG)
         if command not in RUN_OPTIONS:
             raise InputError(f"{folder} was written by `privray {command}`; give the run that it was made from")
-        rows = split_rows(
-            RUN_OPTIONS[command].parse(**values), own.pairs, first_formats=began_in_first_formats(folder)
-        ).train
+        options, first_formats = RUN_OPTIONS[command].parse(**values), began_in_first_formats(folder)
+        # The reward that rounds train on was fitted to every row.
+        rows = own.rows if options.rounds else split_rows(options, own.pairs, first_formats=first_formats).train
         used = replace(own, rows=np.sort(rows)).keys()
     members, others = whole.where(np.isin(keys, used)).decided(), held_out or whole
     is_unseen = ~np.isin(others.keys(), used)

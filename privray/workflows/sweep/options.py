@@ -28,7 +28,7 @@ else:
 
 
 class SweepOptions(JudgingOptions, RewardOptions, AlignOptions):
-    lacks: ClassVar = {"editions": None}
+    lacks: ClassVar = dict.fromkeys(["editions", "rounds", "kl", "round_prompts", "engine"])
 
     methods: Annotated[list[SweepMethodName], COMMAS, ONCE, AlsoTakes(str)] = Field(
         [],

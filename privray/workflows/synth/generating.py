@@ -28,7 +28,7 @@ from privray.runtime.locations import is_url, remove_folder
 from privray.runtime.placement import Pool, size_pools
 from privray.runtime.storage import staged
 from privray.synthesis.output import ShardStore, filter_pairs, write_synthetic_pairs
-from privray.synthesis.pools import stream
+from privray.synthesis.pools import make_pairs, stream
 from privray.workflows.options import flag
 from privray.workflows.synth.options import SynthOptions
 
@@ -99,9 +99,10 @@ class Generation:
         actors = f"{least} to {most}" if most > least else least
         say(f"Generating responses to {left:,} prompts, with {actors} generator(s) on {self.generator.engine}.")
         scorer = partial(rewards.scorer(self.options.seed), may_use_gpu=self.pools[1].gpus > 0)
+        rank = partial(make_pairs, drop_cut_off=self.options.drop_cut_off)
         try:
             with tqdm(total=len(prompts), initial=len(prompts) - left, unit="prompt", mininterval=2) as progress:
-                for work in stream(shards, self.generator, scorer, self.pools, self.options.drop_cut_off):
+                for work in stream(shards, self.generator, scorer, self.pools, rank):
                     store.add(work)
                     progress.update(len(work.outcomes))
         except PrivRayError as error:

@@ -13,8 +13,7 @@ from privray.artifacts.publishing import private_questions, publish, signer_afte
 from privray.artifacts.releases import Release, summary
 from privray.artifacts.rewards import LinearRewards, PaidRewards, RewardRun
 from privray.artifacts.specs import record_reuse
-from privray.data.prompts import Prompts, prompt_files, store_prompts
-from privray.data.snapshot import Keys, is_among
+from privray.data.prompts import Prompts, prompt_files
 from privray.methods.dpprefsyn import DpPrefSyn
 from privray.methods.rules import Workspace
 from privray.models.source import find_model, require_model
@@ -29,16 +28,13 @@ from privray.runtime.home import scratch
 from privray.runtime.locations import copy_file, is_url, remove_folder
 from privray.runtime.storage import output_path, require_free
 from privray.synthesis.output import SHARDS
-from privray.workflows.choices import Choice, ask
 from privray.workflows.inputs import PrivateData, open_input, require_pairs
 from privray.workflows.options import flag
+from privray.workflows.public_prompts import read_public, require_public
 from privray.workflows.release.paying import open_payer, pay, preparing
 from privray.workflows.resuming import is_same_model, merged, read_saved, was_written_by
 from privray.workflows.synth.generating import Generation
 from privray.workflows.synth.options import SynthOptions
-
-# Anyone may ask "hello" or "tell me a joke".
-_TELLING_BYTES = 24
 
 
 def run(options: SynthOptions, coins: Coins | None = None) -> dict[str, Any]:
@@ -56,7 +52,9 @@ def run(options: SynthOptions, coins: Coins | None = None) -> dict[str, Any]:
                 say(f"Going on with the job in {out}, whose rewards are paid for.")
                 require_nobody_forgotten(f"the job in {out}", [read_receipt(out)], options.ledger)
                 rewards = _rewards_of(out, options)
-                Generation.check(options, _prompts(options, temporary)).run(out, rewards)
+                Generation.check(options, read_public(options.prompts, options.max_prompts, temporary)).run(
+                    out, rewards
+                )
         else:
             require_free(out)
             generation = _begin(options, workspace)
@@ -80,18 +78,6 @@ def _rewards_of(out: Path, options: SynthOptions) -> PaidRewards:
     return run
 
 
-def _prompts(options: SynthOptions, folder: Path) -> Prompts:
-    try:
-        prompts = store_prompts(options.prompts, options.max_prompts, folder)
-    except InputError as error:
-        # That flag maps the private data's columns.
-        raise InputError(f"--prompts {error}".removesuffix(", or see --columns")) from None
-    say(f"Read {len(prompts):,} prompts.")
-    for reason, count in prompts.skipped.items():
-        say(f"  Left out {count:,} because {reason}.")
-    return prompts
-
-
 def _begin(options: SynthOptions, workspace: Workspace) -> Generation:
     """Make `out` appear with its rewards, its receipt and its config."""
     if len(options.data) == 1 and (run := RewardRun.find(options.data[0])):
@@ -102,23 +88,9 @@ def _begin(options: SynthOptions, workspace: Workspace) -> Generation:
         if options.random_reward:
             raise InputError("--random-reward reads no data and costs nothing; give it a folder that `synth` wrote")
         return _fit(source, workspace)
-    prompts = _prompts(options, workspace.scratch)
-    require_public(prompts, private_questions(source.receipt.charge_id), options)
+    prompts = read_public(options.prompts, options.max_prompts, workspace.scratch)
+    require_public(prompts, private_questions(source.receipt.charge_id), is_allowed=options.allow_shared_prompts)
     return _from_rewards(source, prompts, options, workspace.out, str(source.folder))
-
-
-def require_public(prompts: Prompts, private: Keys, options: SynthOptions) -> None:
-    """Refuse to publish a private prompt. Leaving only those out would show which ones are private."""
-    is_shared = is_among(prompts.questions["key"], private)
-    is_telling = prompts.questions["bytes"] >= _TELLING_BYTES
-    if not options.allow_shared_prompts and ((is_shared & is_telling).any() or 2 * is_shared.sum() > len(is_shared)):
-        raise ask(
-            "Some of the --prompts are in the private data too, and prompts are published verbatim.",
-            Choice(
-                {"prompts": "OTHER_PROMPTS"}, "Use prompts from a public source. Do not just leave the shared ones out."
-            ),
-            Choice({"allow_shared_prompts": True}, "These prompts were public before anyone voted on them."),
-        )
 
 
 def _from_rewards(source: Release, prompts: Prompts, options: SynthOptions, out: Path, data: str) -> Generation:
@@ -155,8 +127,8 @@ def _from_reward_model(run: RewardRun, options: SynthOptions, workspace: Workspa
     require_nobody_forgotten(run.folder, [run.run], options.ledger)
     if not receipt.is_private:
         warn(f"{run.folder} is not private, or comes from a model that is not, so the pairs will not be.")
-    prompts = _prompts(options, workspace.scratch)
-    require_public(prompts, private_questions(receipt.charge_id), options)
+    prompts = read_public(options.prompts, options.max_prompts, workspace.scratch)
+    require_public(prompts, private_questions(receipt.charge_id), is_allowed=options.allow_shared_prompts)
     generation, sign = Generation.check(options, prompts), signer_after(run.model.folder, options.ledger, workspace.out)
     publish(workspace.out, lambda _: receipt, sign, partial(generation.describe, str(run.folder)))
     say(f"Nothing is charged: the pairs have the reward model's guarantee, {receipt.guarantee}.")
@@ -165,7 +137,7 @@ def _from_reward_model(run: RewardRun, options: SynthOptions, workspace: Workspa
 
 def _fit(data: PrivateData[SynthOptions], workspace: Workspace) -> Generation:
     options, payer = data.options, open_payer(data.options, workspace)
-    prompts = _prompts(options, workspace.scratch)
+    prompts = read_public(options.prompts, options.max_prompts, workspace.scratch)
     if {file.uri for file in data.files} & {file.uri for file in prompt_files(options.prompts)}:
         raise InputError("--prompts names the private data; prompts are published verbatim, so give public ones")
     require_model(options.settings.encoder_name, None)
@@ -173,7 +145,7 @@ def _fit(data: PrivateData[SynthOptions], workspace: Workspace) -> Generation:
         require_model(options.generator, options.revision)
     # The private text is not kept while responses are generated.
     with scratch() as private, preparing(data, payer, inner := replace(workspace, scratch=private)) as prepared:
-        require_public(prompts, prepared.pairs.snapshot.question_keys, options)
+        require_public(prompts, prepared.pairs.snapshot.question_keys, is_allowed=options.allow_shared_prompts)
         if earlier := prepared.reused:
             say(f"These rows were paid for before, so the rewards in {earlier.folder} are used again.")
             reference = record_reuse(earlier.receipt.charge_id, data.locations, prepared.pairs)
