@@ -1,7 +1,7 @@
 """Align language models with people's preferences without exposing those people.
 
-The public API is the names in `__all__`. Each function but `rewards` and `randomize_vote` mirrors a command: it takes
-the command's flags as keywords and returns what `--json` prints. Everything in the subpackages may change.
+The public API is the names in `__all__`. Each function but `rewards`, `randomize_vote` and `trl_tokens` mirrors a
+command: it takes the command's flags as keywords and returns what `--json` prints. The subpackages may change.
 """
 
 from importlib import import_module
@@ -31,15 +31,21 @@ __all__ = [
     "release",
     "rewards",
     "scrub",
+    "seal",
     "serve",
     "sign_off",
     "submit",
     "sweep",
     "synth",
     "token",
+    "trl_tokens",
     "verify",
 ]
-_WITHOUT_A_COMMAND = {"randomize_vote": "privray.mechanisms.votes.collection", "rewards": "privray.api.rewards"}
+_WITHOUT_A_COMMAND = {
+    "randomize_vote": "privray.mechanisms.votes.collection",
+    "rewards": "privray.api.rewards",
+    "trl_tokens": "privray.models.trl_tokens",
+}
 
 
 def __getattr__(name: str) -> Any:

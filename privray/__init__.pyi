@@ -28,6 +28,7 @@ from privray.workflows.results import (
     PublicKey,
     ReleaseResult,
     ScrubResult,
+    SealResult,
     ServeResult,
     SignOffResult,
     SiloResult,
@@ -60,12 +61,14 @@ __all__ = [
     "release",
     "rewards",
     "scrub",
+    "seal",
     "serve",
     "sign_off",
     "submit",
     "sweep",
     "synth",
     "token",
+    "trl_tokens",
     "verify",
 ]
 
@@ -420,6 +423,14 @@ def align(
     encoder: str | PathLike[str] | None = None,
     prior: str | PathLike[str] | None = None,
     editions: int | None = None,
+    rounds: int | None = None,
+    prompts: str | PathLike[str] | None = None,
+    allow_shared_prompts: bool | None = False,
+    kl: float | None = None,
+    round_prompts: int | None = None,
+    candidates: int | None = None,
+    max_new_tokens: int | None = None,
+    engine: Literal["vllm", "transformers"] | None = None,
     checkpoint_every: int | None = None,
     report_to: str | Sequence[str] | None = [],
     resume: bool | None = False,
@@ -504,6 +515,16 @@ def align(
             PRIVRAY_ENCODER, or else intfloat/e5-small-v2)
         prior: a public reward model or classifier for the private reward to start from (default: none)
         editions: under central, pay once for this many editions, which --extend and `forget` use (default: 1)
+        rounds: train for this many rounds on the model's own answers, as the private reward ranks them; this is
+            free (default: train on the data's pairs)
+        prompts: with --rounds, a file of public prompts (default: the data's own, if they are published)
+        allow_shared_prompts: accept --prompts that the private data has too, because they were public to begin
+            with (default: off)
+        kl: with --rounds, how far to move the model, in nats an answer (default: 10)
+        round_prompts: how many prompts are answered in each round (default: 256)
+        candidates: with --rounds, how many answers the reward chooses among for each prompt (default: 4)
+        max_new_tokens: the longest response to generate, in tokens (default: 256)
+        engine: the library that writes responses (default: vllm if it is installed, or else transformers)
         checkpoint_every: steps between checkpoints (default: one every 10 minutes)
         report_to: send the public metrics to tensorboard[=DIR], mlflow[=URI] or wandb (default: only to
             metrics.jsonl)
@@ -517,7 +538,7 @@ def align(
     Returns:
         What `privray align --json` prints, as a dictionary: unit, epsilon, delta, mechanism, account,
             charge_id, charged, parameters, base_model, protected, not_protected, totals, signature, out, pairs,
-            ok, problems, model, report, steps, validation, verdict.
+            ok, problems, model, report, steps, validation, verdict, rounds.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -668,7 +689,7 @@ def fit_reward(
     Returns:
         What `privray fit-reward --json` prints, as a dictionary: unit, epsilon, delta, mechanism, account,
             charge_id, charged, parameters, base_model, protected, not_protected, totals, signature, out, pairs,
-            ok, problems, model, report, steps, validation, verdict.
+            ok, problems, model, report, steps, validation, verdict, rounds.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -701,6 +722,39 @@ def export(
         What `privray export --json` prints, as a dictionary: unit, epsilon, delta, mechanism, account,
             charge_id, charged, parameters, base_model, protected, not_protected, totals, signature, out, pairs,
             model, parent, kept_in_bf16.
+
+    Raises:
+        InputError: an option or a file cannot be used as given.
+        PrivRayError: anything else went wrong.
+        OSError: the system refused, as when a disk is full.
+    """
+
+def seal(
+    model: str | PathLike[str],
+    *,
+    from_: str | PathLike[str],
+    out: str | PathLike[str],
+    ledger: str | PathLike[str] | None = None,
+    base: str | PathLike[str] | None = None,
+    by: str | None = None,
+) -> SealResult:
+    """Give a receipt to a model that was trained elsewhere on a release.
+
+    Nothing is charged. PrivRay did not see the training, so the receipt names whose word it rests on.
+
+    Args:
+        model: the folder of a model or an adapter that another trainer saved
+        from_: the release, synthetic set or reward run that it was trained on
+        out: a new or empty folder, or an s3:// URI; the model is copied to its model/
+        ledger: the ledger's SQLite path, or PostgreSQL's or the budget service's URL (default: PRIVRAY_LEDGER,
+            or else a file in PRIVRAY_HOME)
+        base: the model that training began from (default: an adapter's own base, or else not named)
+        by: who vouches that training saw no other private data (default: your login name)
+
+    Returns:
+        What `privray seal --json` prints, as a dictionary: unit, epsilon, delta, mechanism, account, charge_id,
+            charged, parameters, base_model, protected, not_protected, totals, signature, out, pairs, model,
+            parent.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -792,7 +846,7 @@ def synth(
         prior: a public reward model or classifier for the private reward to start from (default: none)
         recipe: how the rewards are fitted; paper is DPPrefSyn as published (default: default, PrivRay's own
             recipe)
-        clusters: how many reward clusters DPPrefSyn fits (default: 5)
+        clusters: how many reward clusters DPPrefSyn fits (default: 5 for people or --recipe paper, or else 1)
         candidates: how many responses to generate for each prompt; the best and the worst make its pair
             (default: 5)
         max_prompts: use only this many prompts, from the top (default: all)
@@ -843,13 +897,17 @@ def evaluate(
     group_column: str | PathLike[str] | None = None,
     samples: int | None = 3,
     served_model: str | None = None,
+    best_of: int | None = None,
+    reward: str | PathLike[str] | None = None,
+    prompts: str | PathLike[str] | None = None,
+    allow_shared_prompts: bool | None = False,
 ) -> EvaluateResult:
     """Compare runs on held-out pairs: agreement, drift and win rate.
 
     `compared` sets the runs, their base and "the longer wins" side by side, and `differences` has paired
-    intervals. The other keys are the first run's; a reward model has no drift. The win rate needs a `judge`.
-    Ties are left out. Figures from true votes are not private and are not charged: they go to the owner's
-    folder only.
+    intervals. The other keys are the first run's; a reward model has no drift. `conclusion` says in one
+    sentence what they show. With no `judge`, one is fitted to the held-out votes. Ties are left out. Figures
+    from true votes are not private and are not charged: they go to the owner's folder only.
 
     Args:
         run: the models to measure: run folders, a run's reference/ folder, or the URL of `privray serve`
@@ -867,7 +925,7 @@ def evaluate(
             user_id)
         max_per_annotator: the most votes to keep from each person (default: 1, or all with central or dp-sgd)
         judge: measure a win rate, judged by this reward model or its run, `synth` folder, or OpenAI-compatible
-            URL (default: no win rate)
+            URL (default: `evaluate` fits one to the held-out votes, unless this is `none`)
         judge_model: which model to ask at the judge's URL (default: its only one)
         against: the win rate's opponent: a model, or `chosen` for the data's winners (default: the model that
             training started from)
@@ -878,15 +936,21 @@ def evaluate(
         group_column: also give results for each value of this column (default: no groups)
         samples: how many example answers from each model and its base go in the private report (default: 3)
         served_model: which model to ask when RUN is a URL (default: its only one)
+        best_of: also judge the best of this many answers, from each model and its base (default: off)
+        reward: the central release, reward run or `synth` folder that picks for --best-of (default: none)
+        prompts: public prompts, for a page of answers before and after that can be shared (default: no page)
+        allow_shared_prompts: accept --prompts that the private data has too (default: off)
 
     Returns:
         What `privray evaluate --json` prints, as a dictionary: saved, report, run, votes,
             pairs_in_training_data. Where they apply, also: against, characters, characters_interval,
-            chosen_log_ratio, chosen_log_ratio_interval, compared, differences, drift, drift_interval, groups,
-            judge, kl, kl_interval, longer_answer_won, opponent_characters, opponent_characters_interval, pairs,
-            prompts, prompts_without_verdict, rejected_log_ratio, rejected_log_ratio_interval, reward_accuracy,
-            reward_accuracy_interval, reward_auc, reward_auc_interval, reward_margin, reward_margin_interval,
-            same_verdict_in_both_orders, thumbs, win_rate, win_rate_interval, worst_group.
+            chosen_log_ratio, chosen_log_ratio_interval, compared, conclusion, differences, drift,
+            drift_interval, groups, judge, kl, kl_interval, longer_answer_won, no_evidence_because,
+            opponent_characters, opponent_characters_interval, pairs, prompts, prompts_without_verdict,
+            rejected_log_ratio, rejected_log_ratio_interval, reward_accuracy, reward_accuracy_interval,
+            reward_auc, reward_auc_interval, reward_margin, reward_margin_interval, same_verdict_in_both_orders,
+            shareable_page, thumbs, win_rate, win_rate_at_equal_kl, win_rate_at_equal_kl_interval,
+            win_rate_at_equal_length, win_rate_at_equal_length_interval, win_rate_interval, worst_group.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -944,6 +1008,10 @@ def sweep(
     activation_checkpointing: bool | None = None,
     encoder: str | PathLike[str] | None = None,
     prior: str | PathLike[str] | None = None,
+    prompts: str | PathLike[str] | None = None,
+    allow_shared_prompts: bool | None = False,
+    candidates: int | None = None,
+    max_new_tokens: int | None = None,
     checkpoint_every: int | None = None,
     report_to: str | Sequence[str] | None = [],
     resume: bool | None = False,
@@ -953,7 +1021,6 @@ def sweep(
     judge_model: str | None = None,
     against: str | PathLike[str] | None = None,
     judged_prompts: int | None = 200,
-    max_new_tokens: int | None = None,
     temperature: float | None = None,
     methods: Literal["privdpo", "central", "dp-sgd", "dpprefsyn", "rr", "duchi", "piecewise", "dpo", "random-reward"]
     | Sequence[Literal["privdpo", "central", "dp-sgd", "dpprefsyn", "rr", "duchi", "piecewise", "dpo", "random-reward"]]
@@ -964,10 +1031,7 @@ def sweep(
     learning_rates: float | Sequence[float] | str | None = [],
     betas: float | Sequence[float] | str | None = [],
     seeds: int | Sequence[int] | str | None = [],
-    prompts: str | PathLike[str] | None = None,
-    allow_shared_prompts: bool | None = False,
     generator: str | PathLike[str] | None = None,
-    candidates: int | None = None,
     max_prompts: int | None = None,
     held_out: str | PathLike[str] | Sequence[str | PathLike[str] | dict[str, Any]] | Dataset | None = None,
     max_pairs: int | None = 2000,
@@ -1050,19 +1114,23 @@ def sweep(
         encoder: the public sentence encoder or language model that a private reward reads (default:
             PRIVRAY_ENCODER, or else intfloat/e5-small-v2)
         prior: a public reward model or classifier for the private reward to start from (default: none)
+        prompts: a file of public prompts (default: none, but DPPrefSyn needs one)
+        allow_shared_prompts: accept --prompts that the private data has too, because they were public to begin
+            with (default: off)
+        candidates: responses that DPPrefSyn generates for each prompt (default: 5)
+        max_new_tokens: the longest response to generate, in tokens (default: 256)
         checkpoint_every: steps between checkpoints (default: one every 10 minutes)
         report_to: send the public metrics to tensorboard[=DIR], mlflow[=URI] or wandb (default: only to
             metrics.jsonl)
         resume: go on with the run in --out, at no new cost (default: off)
         recipe: how DPPrefSyn fits its rewards; paper is as published (default: default, PrivRay's own recipe)
-        clusters: how many reward clusters DPPrefSyn fits (default: 5)
+        clusters: how many reward clusters DPPrefSyn fits (default: 5 for people or --recipe paper, or else 1)
         judge: measure a win rate, judged by this reward model or its run, `synth` folder, or OpenAI-compatible
-            URL (default: no win rate)
+            URL (default: `evaluate` fits one to the held-out votes, unless this is `none`)
         judge_model: which model to ask at the judge's URL (default: its only one)
         against: the win rate's opponent: a model, or `chosen` for the data's winners (default: the model that
             training started from)
         judged_prompts: how many held-out prompts the judge sees answers to (default: 200)
-        max_new_tokens: the longest response to generate, in tokens (default: 256)
         temperature: the temperature at which the judged responses are sampled (default: 1)
         methods: the methods to try: any of align's, dpprefsyn, and random-reward, its control (default:
             --method)
@@ -1071,11 +1139,7 @@ def sweep(
         learning_rates: the learning rates to try, as in 1e-5,3e-5 (default: --learning-rate)
         betas: the values of β to try, as in 0.1,0.5 (default: --beta)
         seeds: the seeds to repeat each run with, as in 0,1,2 (default: --seed)
-        prompts: a file of public prompts (default: none, but DPPrefSyn needs one)
-        allow_shared_prompts: accept --prompts that the private data has too, because they were public to begin
-            with (default: off)
         generator: the model that writes DPPrefSyn's responses (default: --model)
-        candidates: responses that DPPrefSyn generates for each prompt (default: 5)
         max_prompts: give DPPrefSyn only this many prompts, from the top (default: all)
         held_out: measure each run on these true votes, in a private report (default: only on released votes)
         max_pairs: with --held-out, the most held-out pairs, and training pairs, to measure each run on
@@ -1085,8 +1149,8 @@ def sweep(
 
     Returns:
         What `privray sweep --json` prints, as a dictionary: out, totals, still_to_pay, runs. Where they apply,
-            also: against, best, curve, dry_run, judge, measured, ok, owner_report, problems, report, saved,
-            sweeps_left.
+            also: against, best, curve, dry_run, judge, measured, no_evidence_because, ok, owner_report,
+            problems, report, saved, sweeps_left.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -1570,7 +1634,7 @@ class audit:
                 PRIVRAY_ENCODER, or else intfloat/e5-small-v2)
             prior: a public reward model or classifier for the private reward to start from (default: none)
             recipe: how DPPrefSyn fits its rewards; paper is as published (default: default, PrivRay's own recipe)
-            clusters: how many reward clusters DPPrefSyn fits (default: 5)
+            clusters: how many reward clusters DPPrefSyn fits (default: 5 for people or --recipe paper, or else 1)
             model: the model to train (default: audit the release alone)
             data: a run's private data (default: where it was read from)
             held_out: pairs that training never saw (default: the audit holds some out)
@@ -2011,7 +2075,7 @@ class token:
 
 @type_check_only
 class RewardFunction:
-    """In the form of TRL's `reward_funcs`. Prompts and completions are strings or message lists."""
+    """In the form of TRL's `reward_funcs`. Prompts and completions are strings or messages, which are read whole."""
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]: ...
     def best_of(self, prompt: Any, completions: Sequence[Any]) -> Any:

@@ -17,7 +17,6 @@ from privray.federated.routes import application
 from privray.federated.silo import Silo
 from privray.ledger.store import Ledger
 from privray.workflows.public_prompts import require_public
-from privray.workflows.synth.options import SynthOptions
 from tests.helpers import ROOT, numbered, read_jsonl, released, sentences
 
 
@@ -331,6 +330,5 @@ def test_a_run_with_a_config_of_version_3_resumes_and_a_sweep_of_version_2_goes_
 def test_a_charge_for_records_still_knows_its_private_prompts(guarded):
     [file] = guarded.glob("home/owner/charges/*/questions.npy")
     (public := guarded / "public.txt").write_text(read_jsonl(guarded / "secret.jsonl")[2]["prompt"])
-    options = SynthOptions.parse(data="-", out="-", prompts=public, generator="-")
     with pytest.raises(privray.InputError, match="in the private data too"):
-        require_public(store_prompts(str(public), None, guarded), private_questions(file.parent.name), options)
+        require_public(store_prompts(str(public), None, guarded), private_questions(file.parent.name), is_allowed=False)

@@ -57,5 +57,5 @@ SECTIONS = {
     "Release data, to share or to train on for free": ("release", "forget", "synth", "scrub"),
     "Train in other ways": ("fit-reward", "sweep", "federate"),
     "Check a result": ("verify", "audit", "bias"),
-    "Ship and operate": ("export", "serve", "submit", "jobs", "budget", "token"),
+    "Ship and operate": ("export", "seal", "serve", "submit", "jobs", "budget", "token"),
 }

@@ -1,24 +1,24 @@
 """`privray.rewards`: private rewards as a function, for online RL and best-of-n."""
 
+import getpass
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
+from privray.artifacts.elsewhere import vouched_receipt
 from privray.artifacts.erasure import require_nobody_forgotten
-from privray.artifacts.lineage import inherited_limits, inherited_receipts
 from privray.artifacts.publishing import signer_after
 from privray.artifacts.rewards import PaidRewards, open_rewards
 from privray.data.conversations import prompt_turns
 from privray.data.messages import messages
 from privray.data.pairs import RowError, SkipRow
-from privray.ledger.history import now
+from privray.data.turns import as_chat, map_text, pack_chat
 from privray.models.source import find_model
-from privray.privacy.receipt import ModelName
 from privray.runtime.errors import InputError
 
 
 class RewardFunction:
-    """In the form of TRL's `reward_funcs`. Prompts and completions are strings or message lists."""
+    """In the form of TRL's `reward_funcs`. Prompts and completions are strings or messages, which are read whole."""
 
     # TRL names the reward's metrics by this.
     __name__ = "privray"
@@ -30,8 +30,10 @@ class RewardFunction:
         if isinstance(prompts, str) or isinstance(completions, str) or len(prompts) != len(completions):
             raise InputError("give a list of prompts, and a list with one completion for each")
         try:
-            asked = [tuple((role, text.strip()) for role, text in prompt_turns(p, "prompt")) for p in prompts]
-            said = [c if isinstance(c, str) else messages(c, "completion")[-1][1] for c in completions]
+            asked = [
+                tuple((role, map_text(text, str.strip)) for role, text in prompt_turns(p, "prompt")) for p in prompts
+            ]
+            said = [c if isinstance(c, str) else pack_chat(as_chat(messages(c, "completion"))) for c in completions]
         except (RowError, SkipRow, IndexError):
             raise InputError("a prompt or a completion is neither text nor messages of text") from None
         return self._scorer.scores(asked, said)[0].tolist()
@@ -47,20 +49,9 @@ class RewardFunction:
         self, folder: str | PathLike[str], *, model: str | PathLike[str], ledger: str | PathLike[str] | None = None
     ) -> None:
         """Seal a policy that was trained from `model` on these rewards and public prompts, and on nothing else."""
-        trained, base = find_model(str(folder)), find_model(str(model))
-        inherited = inherited_receipts(base)
-        require_nobody_forgotten(
-            f"what {folder} was trained from", [self._receipt, *inherited], str(ledger) if ledger else None
-        )
-        limits = ["Any other data that the training saw: PrivRay did not run it, and takes the trainer's word."]
-        policy = {
-            "created": now(),
-            "base_model": ModelName(name=base.name, revision=base.revision),
-            "not_protected": self._receipt.not_protected + limits + inherited_limits(inherited, "base model", base),
-            "parents": [self._receipt, *inherited],
-        }
-        sign = signer_after(self._folder, str(ledger) if ledger else None, trained.place)
-        self._receipt.model_copy(update=policy).seal(trained.place, sign=sign)
+        trained, location = find_model(str(folder)), str(ledger) if ledger else None
+        receipt = vouched_receipt(self._receipt, find_model(str(model)), getpass.getuser(), location)
+        receipt.seal(trained.place, sign=signer_after(self._folder, location, trained.place))
 
 
 def rewards(

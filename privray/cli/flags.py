@@ -25,7 +25,7 @@ def placeholder(key: str, field: FieldInfo) -> str:
     kinds = [get_args(kind)[0] if hasattr(kind, "__metadata__") else kind for kind in _kinds(field)]
     if choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
         return "|".join(choices)
-    return "N" if int in kinds else "X" if float in kinds else key.upper()
+    return "N" if int in kinds else "X" if float in kinds else key.strip("_").upper()
 
 
 def spelling(key: str, field: FieldInfo, positional: bool) -> str:

@@ -82,7 +82,7 @@ def _add_option(parser: argparse._ActionsContainer, key: str, field: FieldInfo, 
     if positional:
         parser.add_argument(key, **settings)
     else:
-        parser.add_argument(flag(key), required=field.is_required(), **settings)
+        parser.add_argument(flag(key), dest=key, required=field.is_required(), **settings)
 
 
 def main(argv: list[str] | None = None) -> int:

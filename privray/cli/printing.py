@@ -246,6 +246,8 @@ def _export(result: Result) -> Iterator[str]:
 
 
 def _findings(command: str, result: Result) -> Iterator[str]:
+    if "conclusion" in result:
+        yield harmless(result["conclusion"], one_line=True) + "\n"
     for table in (table for table in tables(command, result) if not table.is_detail):
         rows = [[harmless(cell, one_line=True) for cell in row] for row in filter(None, [table.headings, *table.rows])]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -256,6 +258,8 @@ def _findings(command: str, result: Result) -> Iterator[str]:
     if "dry_run" not in result:
         yield "Ranges are 95% intervals."
     yield from (f"Report: {result[key]}" for key in ("report", "owner_report") if key in result)
+    if "shareable_page" in result:
+        yield f"To share: {result['shareable_page']}"
     if "saved" in result:
         if command != "bias" and result.get("votes", "true") == "true":
             yield "Figures from true votes are not private and were not charged: they are for the data's owner."
@@ -401,6 +405,7 @@ _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "align": _align,
     "fit-reward": _align,
     "export": _export,
+    "seal": _export,
     "synth": _synth,
     **{command: partial(_findings, command) for command in TABLES},
     "verify": _verify,

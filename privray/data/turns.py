@@ -80,6 +80,22 @@ def spoken(content: str) -> str:
     return said["content"] + (as_json(said[CALLS]) if CALLS in said else "")
 
 
+def as_text(content: str) -> str:
+    """Spell out every turn, thought and call, for a model that has no chat template."""
+    if not isinstance(content, Rich):
+        return content
+    parts = (
+        part
+        for said in content.chat
+        for part in (
+            said.get(REASONING),
+            said["content"],
+            *(f"{call['function']['name']}({call['function']['arguments']})" for call in said.get(CALLS, ())),
+        )
+    )
+    return "\n".join(filter(None, parts))
+
+
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """A JSON value with each string changed, but for its keys."""
     if isinstance(value, dict):

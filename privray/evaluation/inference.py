@@ -1,6 +1,7 @@
 """Score and continue tokens with one saved model, in this process."""
 
 import json
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -57,12 +58,12 @@ def score_sample(
 def answer_sample(
     source: ModelSource,
     reference: ModelSource | None,
-    sample: Sample,
+    sample: Iterable[Comparison],
     sampling: ResponseSettings,
     max_length: int,
     file: Path,
 ) -> NDArray[np.float64] | None:
-    """Write an answer to each prompt to `file`. With a `reference`, gives each answer's log π − log π_ref."""
+    """Write each prompt's answers to `file`, in one list. With a `reference`, give each one's log π − log π_ref."""
     release_gpu_memory()
     generator = LocalGenerator.of(source, "transformers", sampling)
     if (room := min(max_length, generator.room)) < 1:
@@ -72,13 +73,13 @@ def answer_sample(
     writer = generator.start()
     # As in training, a long prompt loses its start.
     prompts = [writer.encoder.prompt_tokens(text.prompt)[-room:] for text in sample]
-    answers = [own[0] for own in writer.complete(prompts, 0)]
+    answers = [one for own in writer.complete(prompts, 0) for one in own]
     # The token limit can cut a character in half. A server leaves that half out too.
     file.write_text(json.dumps([writer.decode(tokens).text.rstrip("\ufffd").strip() for tokens in answers]))
     if reference is None:
         return None
     del writer
-    pairs = [as_pair(prompt, tokens) for prompt, tokens in zip(prompts, answers, strict=True)]
+    pairs = [as_pair(prompts[number // sampling.candidates], tokens) for number, tokens in enumerate(answers)]
     own, other = (
         score(load_scorer(one, room + generator.sampling.max_new_tokens), pairs) for one in (source, reference)
     )

@@ -2,20 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from privray.data.pairs import Comparison
 from privray.evaluation.samples import Sample, towards_winner
 from privray.generation.protocols import ResponseSettings
 from privray.models.source import ModelSource, find_model
 from privray.privacy.facts import Training
-from privray.privacy.receipt import read_receipt
+from privray.privacy.receipt import TRAINED_ELSEWHERE, UNNAMED_BASE, Receipt, read_receipt
 from privray.reward.linear import StartScorer
 from privray.runtime.capacity import find_capacity
 from privray.runtime.errors import InputError
@@ -62,9 +64,11 @@ class Trained:
     def open(folder: Path) -> "Trained":
         """A run, its `model/`, or its `reference/`, which is the model after SFT."""
         receipt = read_receipt(folder)
-        if receipt.base_model is None or receipt.facts.training is None:
+        if receipt.base_model is None:
             raise InputError(f"{folder} is not a finished run: give the --out of `privray align` or `fit-reward`")
-        settings, policy = receipt.training, find_model(str(folder))
+        if receipt.base_model == UNNAMED_BASE:
+            raise InputError(f"{folder} does not say what it was trained from; seal the model again, with --base")
+        settings, policy = settings_of(receipt), find_model(str(folder))
         reference = base = find_model(receipt.base_model.name, receipt.base_model.revision)
         if settings.sft and policy.place.name != "reference":
             if not (tuned := policy.place.parent / "reference").is_dir():
@@ -113,6 +117,10 @@ class Trained:
         return replace(self.base, chat_template=self._template.decode() or None)
 
     @property
+    def untrained(self) -> "Trained":
+        return replace(self, policy=self.base_as_prompted, reference=self.base_as_prompted)
+
+    @property
     def _template(self) -> bytes:
         file = self.policy.tokenizer_folder / "chat_template.jinja"
         return file.read_bytes() if file.exists() else b""
@@ -120,6 +128,35 @@ class Trained:
     def answer(self, sample: Sample, sampling: ResponseSettings, file: Path) -> NDArray[np.float64] | None:
         """Give the answers' log-ratios to the reference, if they were drawn from the model's own distribution."""
         return answer_with(self.policy, self.reference if sampling.temperature == 1 else None, sample, sampling, file)
+
+
+@dataclass(frozen=True)
+class BestOf:
+    """A model that writes `count` answers, and keeps the one that a reward likes best."""
+
+    model: Trained
+    count: int
+    scorer: StartScorer
+
+    def answer(self, sample: Sample, sampling: ResponseSettings, file: Path) -> NDArray[np.float64] | None:
+        """Choosing adds at most log n − (n − 1)/n nats (Beirami et al., 2024), which the log-ratios include."""
+        ratios = self.model.answer(sample, sampling._replace(candidates=self.count), file)
+        answers, prompts = json.loads(file.read_bytes()), [text.prompt for text in sample for _ in range(self.count)]
+        rewards = placed([partial(_scores, self.scorer, prompts, answers)])[0].reshape(-1, self.count)
+        best = self.count * np.arange(len(sample)) + rewards.argmax(axis=1)
+        file.write_text(json.dumps([answers[number] for number in best]))
+        return None if ratios is None else ratios[best] + math.log(self.count) - 1 + 1 / self.count
+
+
+def _scores(scorer: StartScorer, prompts: list[Any], answers: list[str]) -> NDArray[np.float64]:
+    return scorer().scores(prompts, answers)[0]
+
+
+def settings_of(receipt: Receipt) -> Training:
+    """Another trainer's settings are not known, so its model is read as DPO's, whose accuracy no β changes."""
+    if receipt.mechanism == TRAINED_ELSEWHERE:
+        return Training(sft=False, lora=False, beta=0.1, max_length=1024, precision="fp32")
+    return receipt.training
 
 
 def _for_each_task(sample: Sample) -> list[Sample]:
@@ -138,7 +175,11 @@ def _rewards(scorer: StartScorer, sample: Sample) -> NDArray[np.float64]:
 
 
 def answer_with(
-    source: ModelSource, reference: ModelSource | None, sample: Sample, sampling: ResponseSettings, file: Path
+    source: ModelSource,
+    reference: ModelSource | None,
+    sample: Iterable[Comparison],
+    sampling: ResponseSettings,
+    file: Path,
 ) -> NDArray[np.float64] | None:
     from privray.evaluation.inference import answer_sample
 

@@ -1,6 +1,7 @@
 """What a model's scores and a judge's verdicts say of its quality."""
 
 import json
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from privray.evaluation.judges import NO_VERDICT, Judge, ServerJudge
 from privray.evaluation.samples import Sample
 from privray.evaluation.subjects import Scores, placed_for
 from privray.generation.protocols import ResponseSettings
-from privray.privacy.estimates import agreement, mean, share
+from privray.privacy.estimates import agreement, mean, middle_range, resampled, share
 from privray.runtime.errors import PrivRayError
 
 # Among smaller groups, the worst would be the unluckiest.
@@ -71,8 +72,36 @@ def win_rate(verdicts: NDArray[np.float64], ours: NDArray[np.int64], theirs: NDA
         "prompts": int(judged.sum()),
         "prompts_without_verdict": int((~judged).sum()),
         **share("win_rate", wins),
+        **_at_equal_length(wins, np.log((1 + ours) / (1 + theirs))[judged]),
         "same_verdict_in_both_orders": float(np.mean(verdicts[judged, 0] == verdicts[judged, 1])),
         **mean("characters", ours),
         **mean("opponent_characters", theirs),
         "longer_answer_won": float(np.mean((wins > 0.5)[decided] == (longer > 0)[decided])) if decided.any() else None,
     }
+
+
+def _at_equal_length(wins: NDArray[np.float64], log_ratios: NDArray[np.float64]) -> dict[str, Any]:
+    """Fit the wins to a line in how much longer the answer was, and read it where both were as long."""
+    name, longer = "win_rate_at_equal_length", np.tanh(log_ratios)
+    if not ((longer <= 0).any() and (longer >= 0).any()):
+        return {name: None, f"{name}_interval": None}
+
+    def intercept(rows: Any) -> float:
+        design = np.column_stack([np.ones(len(wins)), longer])[rows]
+        return float(np.clip(np.linalg.lstsq(design, wins[rows])[0][0], 0, 1))
+
+    return {name: intercept(slice(None)), f"{name}_interval": middle_range(resampled(intercept, len(wins)))}
+
+
+def add_win_rates_at_equal_kl(rows: list[dict[str, Any]]) -> None:
+    """Take each win rate back to the least KL among them, since going further wins more by itself.
+
+    If a reward is normal under the base, tilting by it makes the win rate's probit grow as the root of the KL.
+    """
+    from scipy.special import ndtr, ndtri
+
+    moved = [row for row in rows if (row["kl_interval"] or [0])[0] > 0]
+    for row in moved if len(moved) > 1 else ():
+        shrink = math.sqrt(min(one["kl"] for one in moved) / row["kl"])
+        rate, *interval = ndtr(shrink * ndtri([row["win_rate"], *row["win_rate_interval"]])).tolist()
+        row |= {"win_rate_at_equal_kl": rate, "win_rate_at_equal_kl_interval": interval}

@@ -56,7 +56,7 @@ class Settings:
 
     @property
     def encoder_name(self) -> str:
-        return self.encoder or usual_encoder() or DEFAULT_ENCODER
+        return encoder_or_usual(self.encoder)
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,10 @@ def usual_encoder() -> str | None:
     """Name the encoder to use where none is asked for, or give None if this site has turned that off."""
     name = os.environ.get("PRIVRAY_ENCODER") or DEFAULT_ENCODER
     return None if name == NO_ENCODER else name
+
+
+def encoder_or_usual(given: str | None) -> str:
+    return given or usual_encoder() or DEFAULT_ENCODER
 
 
 def taking(option: str) -> list[str]:

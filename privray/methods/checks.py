@@ -15,8 +15,8 @@ from privray.methods.rules import PerStepRules, Rules
 from privray.privacy.accounting import Gaussian, events_of
 from privray.privacy.guarantee import weakest
 from privray.privacy.receipt import (
-    BY_REWARD_MODEL,
     FEDERATED,
+    POST_PROCESSING,
     RANDOMIZED_RESPONSE,
     Kind,
     Receipt,
@@ -116,10 +116,9 @@ def _claim_problems(receipt: Receipt) -> Iterator[str]:
     if rules := rules_of(receipt):
         yield from rules.problems(receipt)
         yield from rules.flaws(receipt)
-    elif receipt.mechanism == BY_REWARD_MODEL:
-        # Scoring public text is post-processing. The first parent is the reward model, or pairs that it ranked.
+    elif receipt.mechanism in POST_PROCESSING:
         if (receipt.guarantee, receipt.paid) != ((parent := receipt.parents[0]).guarantee, parent.paid):
-            yield f"the receipt says {receipt.guarantee}, which is not its reward model's {parent.guarantee} and charge"
+            yield f"the receipt says {receipt.guarantee}, which is not its source's {parent.guarantee} and charge"
     elif receipt.mechanism == FEDERATED:
         silos = receipt.parents[: len(receipt.facts.silos or ())]
         if receipt.guarantee != (least := weakest([silo.guarantee for silo in silos])):

@@ -47,7 +47,7 @@ class ChatLayout:
     def render(self, chat: Chat, tools: str | None = None, *, to_reply: bool = False, day: date = TRAINING_DATE) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                _for_templates(chat),
+                for_templates(chat),
                 tools=(tools and json.loads(tools)) or None,
                 tokenize=False,
                 add_generation_prompt=to_reply,
@@ -146,7 +146,7 @@ def _thought_and_answer(said: dict[str, Any]) -> tuple[str, str]:
     return thought.removeprefix(THINK).strip(), answer.strip()
 
 
-def _for_templates(chat: Chat) -> Chat:
+def for_templates(chat: Chat) -> Chat:
     """Arguments become objects, and calls and results get the ids and names that some templates ask for."""
     ready: Chat = []
     waiting: Chat = []

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from privray.data.pairs import Conversation
+from privray.data.turns import as_chat, as_text, split_tools
+from privray.models.chat import for_templates
 from privray.models.loading import load_config, position_limit
 from privray.models.source import ModelSource
 from privray.runtime.errors import InputError, first_line
@@ -67,7 +69,7 @@ class Classifier:
     def logits(self, prompt: Conversation, response: str) -> list[float]:
         """A reward model reads the prompt too. A classifier of several labels was trained on single texts."""
         is_reward = self._model.config.num_labels == 1
-        return self._logits(**(self._input(prompt, response) if is_reward else {"text": response or "."}))
+        return self._logits(**(self._input(prompt, response) if is_reward else {"text": as_text(response) or "."}))
 
     def chances(self, texts: Sequence[str], label: int) -> NDArray[np.float64]:
         logits = torch.tensor([self._logits(text=text or ".") for text in texts])
@@ -76,8 +78,8 @@ class Classifier:
 
     def _input(self, prompt: Conversation, response: str) -> dict[str, Any]:
         if self._tokenizer.chat_template is None:
-            return {"text": "\n".join(content for _, content in prompt), "text_pair": response or "."}
-        turns = [{"role": role, "content": content} for role, content in (*prompt, ("assistant", response))]
+            return {"text": "\n".join(as_text(said) for _, said in prompt), "text_pair": as_text(response) or "."}
+        turns = for_templates(as_chat((*split_tools(prompt)[1], ("assistant", response))))
         return {"text": self._tokenizer.apply_chat_template(turns, tokenize=False), "add_special_tokens": False}
 
     @torch.no_grad()

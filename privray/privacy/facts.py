@@ -116,6 +116,7 @@ class Facts(_Stored):
     silos: dict[str, Silo] | None = None
     training: Training | None = None
     export: Export | None = None
+    vouched_by: str | None = None
 
     @classmethod
     def read(cls, parameters: dict[str, Any]) -> Self:

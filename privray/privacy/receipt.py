@@ -61,6 +61,11 @@ FEDERATED = "federated"
 RANDOMIZED_RESPONSE = "randomized-response"
 # The mechanisms of rewards: DPPrefSyn's, and a reward model's scores of public text.
 DPPREFSYN, BY_REWARD_MODEL = "dpprefsyn", "reward-model"
+# The mechanism of a model that someone else's trainer made from what PrivRay published.
+TRAINED_ELSEWHERE = "trained-elsewhere"
+UNNAMED_BASE = ModelName(name="a model that was not named", revision="unknown")
+# These add no rows and no noise to their first parent's.
+POST_PROCESSING = (BY_REWARD_MODEL, TRAINED_ELSEWHERE)
 Plan = TypeVar("Plan")
 
 
@@ -206,7 +211,7 @@ class Receipt(Cost):
 
     def own_entries(self) -> Iterator["Receipt"]:
         """Yield the receipts of its lineage that stand for rows. A mixture has none, nor has a reward's output."""
-        own = (one for one in self.lineage() if one.mechanism != BY_REWARD_MODEL)
+        own = (one for one in self.lineage() if one.mechanism not in POST_PROCESSING)
         return (one for one in own if not {"releases", "silos"} & set(one.parameters))
 
     def lineage(self) -> Iterator["Receipt"]:

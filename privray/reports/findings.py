@@ -45,6 +45,8 @@ FIGURES = {
     "rejected_log_ratio": ("log-ratio of the rejected", ".2f"),
     "sft_win_rate": ("win rate after SFT", ".1%"),
     "win_rate": ("win rate", ".1%"),
+    "win_rate_at_equal_length": ("at equal length", ".1%"),
+    "win_rate_at_equal_kl": ("at the least KL of these runs, modelled", ".1%"),
     "characters": ("characters an answer", ".0f"),
     "opponent_characters": ("the opponent's", ".0f"),
     "longer_answer_won": ("the longer answer won", ".0%"),
@@ -99,7 +101,10 @@ def _evaluate(result: Result) -> Iterator[Table]:
     else:
         title = f"On {result['pairs']:,} pairs with {result['votes']} votes (chance is 50%)"
     label: dict[str, Callable[[Result], str]] = {"model": _label}
-    yield _across(title, rows or [result], label, (*_AGREEMENT, "likelihood_accuracy", "reward_auc", "likelihood_auc"))
+    scored = [row for row in rows if row["role"] != "best-of"]
+    yield _across(
+        title, scored or [result], label, (*_AGREEMENT, "likelihood_accuracy", "reward_auc", "likelihood_auc")
+    )
     note = "On every response. A perplexity far above the base's is a sign of damage."
     for title, names in (
         ("Perplexity", ("perplexity", "perplexity_ratio")),
@@ -113,9 +118,10 @@ def _evaluate(result: Result) -> Iterator[Table]:
     ]
     note = "Both meet the same pairs, so these intervals are paired. Among many, one in twenty misses by chance."
     yield Table("Differences", cells, ["run", "less", "in", "difference", "so it is"], note)
-    for run in runs or [result]:
+    entrants = [row for row in rows if "run" in row or "win_rate" in row]
+    for run in entrants or [result]:
         for table in _wins_and_groups(run):
-            yield table._replace(title=f"{_label(run)}: {table.title}") if len(runs) > 1 else table
+            yield table._replace(title=f"{_label(run)}: {table.title}") if len(entrants) > 1 else table
 
 
 def _label(row: Result) -> str:
@@ -127,10 +133,16 @@ def _verdict(found: Result) -> str:
     return "better" if low > 0 else "worse" if high < 0 else "too close to tell"
 
 
+def _doubt(result: Result) -> str:
+    return f" THIS IS NO EVIDENCE: {why}." if (why := result.get("no_evidence_because")) else ""
+
+
 def _wins_and_groups(result: Result) -> Iterator[Table]:
     if "win_rate" in result:
         names = (
             "win_rate",
+            "win_rate_at_equal_length",
+            "win_rate_at_equal_kl",
             "characters",
             "opponent_characters",
             "longer_answer_won",
@@ -139,7 +151,7 @@ def _wins_and_groups(result: Result) -> Iterator[Table]:
         )
         unjudged = f" It gave no verdict on {n:,} more." if (n := result["prompts_without_verdict"]) else ""
         title = f"On {result['prompts']:,} prompts, against {result['against']}"
-        yield Table(title, _listed(result, *names), note=f"Judged by {result['judge']}.{unjudged}")
+        yield Table(title, _listed(result, *names), note=f"Judged by {result['judge']}.{unjudged}{_doubt(result)}")
     if "groups" in result:
         keys = {"group": lambda row: row["group"], "pairs": lambda row: f"{row['pairs']:,}"}
         note = "The worst of many groups looks worse than it is; read its interval."
@@ -177,7 +189,7 @@ def _sweep(result: Result) -> Iterator[Table]:
     yield _across("Agreement, estimated from held-out released votes", result["curve"], keys, _AGREEMENT, note=note)
     for title, names in SWEEP_TABLES.items():
         judged = (
-            f"Against {result['against']}, judged by {result['judge']}."
+            f"Against {result['against']}, judged by {result['judge']}.{_doubt(result)}"
             if title == "Win rate" and result.get("judge")
             else ""
         )

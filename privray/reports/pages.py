@@ -71,6 +71,10 @@ def write_model_card(
     _write(folder / "README.md", "model_card.md", receipt, metrics, **about)
 
 
+def write_vouched_card(folder: Path, receipt: Receipt) -> None:
+    _write(folder / "README.md", "vouched_card.md", receipt, [])
+
+
 def _how_to_load(model: Path) -> dict[str, bool]:
     is_adapter = (model / ADAPTER_CONFIG).exists()
     config = json.loads((model / (ADAPTER_CONFIG if is_adapter else "config.json")).read_bytes())
@@ -115,6 +119,7 @@ def write_findings(path: Path, command: str, result: Result, *, is_private: bool
         or result.get("target")
         or result.get("out"),
         is_private=is_private and command != "bias",
+        conclusion=result.get("conclusion"),
         problems=result.get("problems", []),
         tables=tables(command, result),
         charts=finding_charts(command, result),

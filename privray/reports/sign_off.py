@@ -8,6 +8,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from privray.artifacts.erasure import open_erasures
 from privray.data import exposure
@@ -90,6 +91,13 @@ def data_total(receipt: Receipt, ledger: "AnyLedger | None") -> Guarantee | None
 
 def page(receipt: Receipt, place: str, checks: Checks, ledger: "AnyLedger | None") -> str:
     return TEMPLATES.get_template("sign_off.html").render(receipt=receipt, sheet=sheet(receipt, place, checks, ledger))
+
+
+def before_and_after(runs: dict[str, Receipt], samples: list[Any], ledger: "AnyLedger | None") -> str:
+    """Give a page of answers to public prompts, under each model's guarantee."""
+    totals = [(label, receipt, data_total(receipt, ledger)) for label, receipt in runs.items()]
+    template = TEMPLATES.get_template("before_after.html")
+    return template.render(runs=totals, samples=samples, date=now()[:10], in_100=in_100)
 
 
 def in_100(guarantee: Guarantee) -> str:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from privray.privacy.guarantee import Unit
-from privray.privacy.receipt import Kind, Receipt
+from privray.privacy.receipt import TRAINED_ELSEWHERE, Kind, Receipt
 from privray.runtime.errors import InputError
 
 _PROTECTS = {
@@ -31,6 +31,8 @@ _KINDS = {
 
 
 def kind_of(receipt: Receipt) -> str:
+    if receipt.mechanism == TRAINED_ELSEWHERE:
+        return "Model trained outside PrivRay"
     with suppress(InputError):
         if receipt.kind is Kind.RUN and receipt.training.model_kind == "reward-model":
             return "Reward model"
@@ -64,7 +66,15 @@ def _in_words(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
+# What an attacker would guess at, under each unit.
+_QUESTIONS = {
+    "vote": "a vote",
+    "annotator-votes": "which of two ways a person cast their votes",
+    "record": "whether a record was used",
+    "annotator-records": "whether a person's records were used",
+}
 FILTERS = {
+    "question": _QUESTIONS.get,
     "kind": kind_of,
     "protects": _PROTECTS.get,
     "when": lambda time: time[:16].replace("T", " ") + " UTC",

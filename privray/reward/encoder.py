@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.data.pairs import Conversation
+from privray.data.turns import as_text
 from privray.models.source import ModelSource, find_model
 from privray.privacy.facts import Facts
 from privray.privacy.receipt import has_receipt
@@ -97,7 +98,7 @@ class Encoder:
         return self._embed([("", self._tail(prompt, self._window // 2)) for prompt in prompts])
 
     def responses(self, prompts: Sequence[Conversation], responses: Sequence[str]) -> NDArray[np.float64]:
-        responses, contexts = [response.strip() for response in responses], [""] * len(responses)
+        responses, contexts = [as_text(response).strip() for response in responses], [""] * len(responses)
         if self._features.reads_prompt:
             # Were the window to end before the response began, both sides of a pair would look the same.
             contexts = [f"{self._tail(prompt, self._window // 4)}\n" for prompt in prompts]
@@ -107,7 +108,7 @@ class Encoder:
         return np.column_stack([self._embed(list(zip(contexts, responses, strict=True))), *plain])
 
     def _tail(self, prompt: Conversation, tokens: int) -> str:
-        text = "\n".join(content.strip() for _, content in prompt)[-_CHARACTERS_A_TOKEN * tokens :]
+        text = "\n".join(as_text(content).strip() for _, content in prompt)[-_CHARACTERS_A_TOKEN * tokens :]
         ids = self._model.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return text if len(ids) <= tokens else self._model.tokenizer.decode(ids[-tokens:])
 

@@ -86,6 +86,18 @@ class ExportOptions(LedgerOptions):
     )
 
 
+class SealOptions(LedgerOptions):
+    model: Location = Field(description="the folder of a model or an adapter that another trainer saved")
+    from_: Location = Field(description="the release, synthetic set or reward run that it was trained on")
+    out: Location = Field(description="a new or empty folder, or an s3:// URI; the model is copied to its model/")
+    base: Location | None = Field(
+        None, description="the model that training began from (default: an adapter's own base, or else not named)"
+    )
+    by: Annotated[str, Field(pattern=r"^[\w .,'@()-]{1,100}$")] | None = Field(
+        None, description="who vouches that training saw no other private data (default: your login name)"
+    )
+
+
 class BiasOptions(Options):
     models: Locations = Field(
         description="the runs, sweeps or models to compare; the first run's base model is added in front"

@@ -17,6 +17,7 @@ from privray.workflows.command_options import (
     ExportOptions,
     InspectOptions,
     ScrubOptions,
+    SealOptions,
     SignOffOptions,
     VerifyOptions,
 )
@@ -131,6 +132,11 @@ WORKFLOWS = by_name(
         in_specs=True,
     ),
     Command(
+        "seal", SealOptions, "privray.workflows.seal:run", results.SealResult, "model",
+        "give a receipt to a model that was trained elsewhere on a release",
+        "Nothing is charged. PrivRay did not see the training, so the receipt names whose word it rests on.",
+    ),
+    Command(
         "synth", SynthOptions, "privray.workflows.synth.workflow:run", results.SynthResult, "data",
         "make private synthetic pairs, to share and train on for free",
         "Private data is charged `epsilon`. Pairs from a folder that `synth` or `fit-reward` wrote are free.",
@@ -140,7 +146,8 @@ WORKFLOWS = by_name(
         "evaluate", EvaluateOptions, "privray.workflows.evaluate.workflow:run", results.EvaluateResult, "run",
         "compare runs on held-out pairs: agreement, drift and win rate",
         "`compared` sets the runs, their base and \"the longer wins\" side by side, and `differences` has paired "
-        "intervals. The other keys are the first run's; a reward model has no drift. The win rate needs a `judge`. "
+        "intervals. The other keys are the first run's; a reward model has no drift. "
+        "`conclusion` says in one sentence what they show. With no `judge`, one is fitted to the held-out votes. "
         f"Ties are left out. {_FOR_THE_OWNER}",
         in_specs=True,
     ),

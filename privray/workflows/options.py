@@ -100,7 +100,7 @@ Template = Annotated[str, BeforeValidator(_as_template), AlsoTakes(os.PathLike[s
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removesuffix("_").replace("_", "-")
 
 
 def sentence(phrase: str) -> str:

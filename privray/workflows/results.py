@@ -163,9 +163,12 @@ class AlignResult(Published, Outcome):
     rounds: list[Figures]
 
 
-class ExportResult(Published):
+class SealResult(Published):
     model: str
     parent: str
+
+
+class ExportResult(SealResult):
     kept_in_bf16: float | None
 
 
@@ -200,6 +203,11 @@ class _WinRate(TypedDict, total=False):
     opponent_characters: float
     opponent_characters_interval: Interval | None
     longer_answer_won: float | None
+    win_rate_at_equal_length: float | None
+    win_rate_at_equal_length_interval: Interval | None
+    win_rate_at_equal_kl: float
+    win_rate_at_equal_kl_interval: Interval
+    no_evidence_because: str | None
     kl: float | None
     kl_interval: Interval | None
 
@@ -219,6 +227,8 @@ class EvaluateResult(HeldOut, _Drift, _WinRate, Saved):
     run: str
     votes: str
     pairs_in_training_data: int | None
+    conclusion: NotRequired[str]
+    shareable_page: NotRequired[str]
     compared: NotRequired[list[Figures]]
     differences: NotRequired[list[Figures]]
     groups: NotRequired[list[GroupAgreement]]
@@ -236,6 +246,7 @@ class _SweepFindings(TypedDict, total=False):
     measured: list[Figures]
     judge: str | None
     against: str | None
+    no_evidence_because: str | None
     owner_report: str
     saved: str
 

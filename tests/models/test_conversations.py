@@ -109,18 +109,28 @@ def test_inspect_shows_an_example_as_the_model_sees_it(tiny_model):
     assert [runs[0]["text"] for runs in found["as_the_model_sees_it"].values()] == [*seen(ASKED, "Yo"), f"No{END}\n"]
 
 
-@pytest.mark.parametrize(("trainer", "template"), [("DPOTrainer", tiny.CHATML), ("Trainer", None)])
-def test_the_readmes_recipes_give_trl_the_tokens_of_align(trainer, template, tmp_path, monkeypatch):
+@pytest.mark.parametrize("template", [tiny.CHATML, None])
+def test_the_readmes_recipes_give_trl_the_tokens_of_align(template, tmp_path, monkeypatch):
     from privray.data.pair_files import part_files, read_part
 
     rows = [{"prompt": f" Is it {n}?\n", "chosen": " Yes. ", "rejected": "No.\n"} for n in range(3)]
     privray.release(rows, epsilon=1, out=tmp_path / "a")
     monkeypatch.chdir(tmp_path / "a")
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (tmp_path / "a/README.md").read_text(), re.S))
-    exec(code.replace("DPOConfig(", f"DPOConfig({str(tmp_path)!r}, use_cpu=True, bf16=False, "), names := {})
-    models, settings = (tiny.model("llama"), tiny.model("llama")), {"args": names["config"]}
-    made = names[trainer](*models, **settings, train_dataset=names["pairs"], processing_class=tiny.tokenizer(template))
+    plain, exact = re.findall(r"```python\n(.*?)```", (tmp_path / "a/README.md").read_text(), re.S)
+    names = {"model": tiny.save(tmp_path / "model", "llama"), "tokenizer": tiny.tokenizer(template)}
+    names["model"] = str(names["model"])
+    exec(plain.replace("DPOConfig(", f"DPOConfig({str(tmp_path)!r}, use_cpu=True, bf16=False, max_steps=1, "), names)
+    assert not re.search(r"privray\.\w+\.|\b_[a-z]", exact)
+    if template:
+        from trl import DPOTrainer
+
+        given = {"args": names["config"], "train_dataset": names["pairs"], "processing_class": names["tokenizer"]}
+        made = DPOTrainer(names["model"], **given)
+    else:
+        exec(exact, names)
+        made = names["trainer"]
+        assert made.train().global_step == 1
     encoder = PairEncoder(with_template(tiny.tokenizer(template)), 1024)
     for theirs, (text, won) in zip(made.train_dataset, read_part(part_files(tmp_path / "a/pairs")[0]), strict=True):
         pair = encoder.encode(text)

@@ -11,6 +11,7 @@ from privray.artifacts.releases import Release, holds_pairs
 from privray.artifacts.rewards import LinearRewards, RewardRun
 from privray.data.pair_files import part_files, read_part
 from privray.data.prompts import Prompts
+from privray.methods import encoder_or_usual
 from privray.privacy.receipt import read_receipt
 from privray.reward.basis import Basis, load_features
 from privray.reward.embedding import Embedder
@@ -47,7 +48,7 @@ def open_judge(options: AlignOptions, out: Path, work: Path, scratch: Path) -> J
     if REWARDS in receipt.files:
         rewards = LinearRewards.of(Release.open(out, REWARDS), options.encoder)
         return Judge(rewards.scorer(options.seed), 0.0 if receipt.facts.random_reward else signal)
-    models, folder = Describers.find(options.settings.encoder_name, options.prior), work / "reward"
+    models, folder = Describers.find(encoder_or_usual(options.encoder), options.prior), work / "reward"
     if not is_occupied(folder):
         rewards_found, z = _fit(Release.open(out), models, scratch)
         with staged(folder) as stage:

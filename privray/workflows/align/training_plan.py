@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from privray.artifacts.specs import began_in_first_formats
 from privray.mechanisms.dp_sgd.hooks import require_no_memory
 from privray.mechanisms.dp_sgd.plan import DEFAULT_CLIP_NORM
-from privray.methods import DEFAULT_ENCODER, NO_ENCODER, Votes, usual_encoder
+from privray.methods import DEFAULT_ENCODER, NO_ENCODER, Votes, encoder_or_usual, usual_encoder
 from privray.models.loading import has_fused_experts, load_config, load_model, position_limit
 from privray.models.lora import ALL_LINEAR, Lora, require_trainable
 from privray.models.policy import why_not_packed
@@ -156,7 +156,7 @@ def _for_rounds(options: AlignOptions, *, has_flips: bool) -> AlignOptions:
     fixed: dict[str, Any] = {name: getattr(options, name) or value for name, value in usual.items()}
     if has_flips and options.privacy_method.trains_on is Votes.RELEASED:
         # The reward for flipped votes is fitted after the charge, so its models are tried now.
-        models = Describers.find(options.settings.encoder_name, options.prior)
+        models = Describers.find(encoder_or_usual(options.encoder), options.prior)
         Encoder(models, models.default_features(), may_use_gpu=False)
         fixed["encoder"] = models.encoder.name
     return options.model_copy(update=fixed | {"validation_pairs": 0, "denoise": False})

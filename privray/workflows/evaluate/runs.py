@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from privray.artifacts.rewards import RewardRun
-from privray.evaluation.subjects import Trained
+from privray.evaluation.subjects import Trained, settings_of
 from privray.privacy.receipt import Receipt, read_receipt
 from privray.runtime.errors import InputError
 from privray.runtime.locations import is_url, locate
@@ -28,7 +28,7 @@ class Run:
     @property
     def description(self) -> dict[str, Any]:
         claim = self.receipt.model_dump(mode="json", include={"mechanism", "unit", "epsilon", "delta", "totals"})
-        kind = trained_as(self.receipt.training)[0]
+        kind = trained_as(settings_of(self.receipt))[0]
         return {"role": kind.name, "created": self.receipt.created, **claim}
 
 
@@ -36,6 +36,8 @@ def require_runs(options: EvaluateOptions) -> None:
     """What can be refused before the data is read."""
     for place in (place for place in options.run if not is_url(place)):
         read_receipt(locate(place))
+    if options.best_of and any(map(is_url, options.run)):
+        raise InputError("--best-of needs each RUN to be a folder")
     if options.served_model and not any(map(is_url, options.run)):
         raise InputError("--served-model is only for a RUN that is a URL")
 

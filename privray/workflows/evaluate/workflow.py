@@ -1,6 +1,6 @@
 """`privray evaluate`: how often models side with held-out votes, how far they have moved, and whether they win."""
 
-import json
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,21 @@ from privray.artifacts.releases import PredictedRelease, SyntheticSet, find_rele
 from privray.data.pair_files import PAIRS
 from privray.evaluation import comparison, utility
 from privray.evaluation.comparison import Measured
+from privray.evaluation.conclusion import conclude
 from privray.evaluation.samples import Sample, all_of
-from privray.evaluation.subjects import Trained, answer_with, rewards_of
-from privray.models.source import find_model
+from privray.evaluation.subjects import Trained, rewards_of
+from privray.ledger.opening import open_ledger
 from privray.privacy.estimates import agreement
+from privray.reports.sign_off import before_and_after
 from privray.runtime.console import warn
-from privray.runtime.errors import InputError
-from privray.runtime.home import scratch
+from privray.runtime.errors import PrivRayError
+from privray.runtime.home import owner_folder, scratch
+from privray.runtime.storage import write_atomically
+from privray.workflows.evaluate.contests import contests
+from privray.workflows.evaluate.examples import example_answers, policies_of, public_prompts
 from privray.workflows.evaluate.runs import Run, open_runs, require_runs
 from privray.workflows.inputs import PrivateData, require_pairs
 from privray.workflows.measuring.findings import save_findings
-from privray.workflows.measuring.judging import find_judge, sampling_of, write_opponent
 from privray.workflows.measuring.options import EvaluateOptions
 
 
@@ -41,13 +45,16 @@ def run(options: EvaluateOptions) -> dict[str, Any]:
             snapshot.keys["id"] = 0
         whole = Sample.write(data.select(snapshot, drop_ties=True), temporary)
         sample, runs = whole.at_most(options.max_pairs), open_runs(options)
-        contests = _contests(runs, options, whole, temporary) if options.judge else {}
+        public = public_prompts(runs, options, whole, temporary / "prompts")
+        judged = {row.label: row for row in contests(runs, options, whole, temporary, is_true=not release)}
         rows = list(map(partial(_measure, options, whole, sample, flip_probability), runs))
         baseline = comparison.longer_wins(sample, flip_probability)
-        samples = _example_answers(runs, options, whole, temporary)
-    for row in (row for row in rows if row.label in contests):
-        row.figures |= contests[row.label].figures
-        row.outcomes["win_rate"] = contests[row.label].wins
+        # The held-out prompts are private, and an answer may repeat one, so these go to the owner's page alone.
+        samples = example_answers(runs, options, list(whole.one_for_each_prompt().at_most(options.samples)), temporary)
+        shown = example_answers(runs, options, public, temporary)
+    for row in (row for row in rows if row.label in judged):
+        row.figures |= judged[row.label].figures
+        row.outcomes |= judged.pop(row.label).outcomes
     result = {
         **{name: value for name, value in rows[0].figures.items() if not name.startswith(("perplexity", "likelihood"))},
         "votes": ("synthetic" if isinstance(release, SyntheticSet | PredictedRelease) else "released")
@@ -56,7 +63,12 @@ def run(options: EvaluateOptions) -> dict[str, Any]:
     }
     for row, one in zip(rows, runs, strict=True):
         row.figures |= one.description
-    result |= comparison.side_by_side(rows, baseline)
+    for row in judged.values():
+        row.figures["role"] = "best-of"
+    result |= comparison.side_by_side([*rows, *judged.values()], baseline)
+    result["conclusion"] = conclude(result["compared"], result["differences"], result["votes"])
+    if shown:
+        result["shareable_page"] = _share(runs, shown)
     return save_findings("evaluate", result, page_only={"samples": samples}, data=data.locations)
 
 
@@ -96,41 +108,11 @@ def _shared(run: Run, whole: Sample) -> int | None:
     return shared
 
 
-_SAMPLE_TOKENS = 64
-
-
-def _contests(runs: list[Run], options: EvaluateOptions, whole: Sample, folder: Path) -> dict[str, utility.Contest]:
-    """Measure each run's win rate, by its label. All meet one opponent, so that their rates compare."""
-    if not (policies := [run for run in runs if not run.rewards]):
-        raise InputError("--judge needs a RUN that writes answers, and a reward model writes none")
-    judge, sampling, against, first = find_judge(options), sampling_of(options), options.against, policies[0].subject
-    sample, theirs = whole.one_for_each_prompt().at_most(options.judged_prompts), folder / "theirs.json"
-    if against in getattr(first, "models", ()):
-        first.answer(sample, sampling, theirs, against)
-    else:
-        opponent = None if against == "chosen" else find_model(against) if against else first.reference
-        against = write_opponent(opponent, sample, sampling, theirs)
-    found = {}
-    for run in policies:
-        figures, wins = utility.contest(run.subject, judge, sample, sampling, folder / "ours.json", theirs)
-        found[run.label] = utility.Contest({"judge": options.judge, "against": against, **figures}, wins)
-    return found
-
-
-def _example_answers(runs: list[Run], options: EvaluateOptions, whole: Sample, folder: Path) -> list[dict[str, Any]]:
-    """The prompts are private, and an answer may repeat one, so these go to the owner's page and nowhere else."""
-    policies = [run for run in runs if run.folder and not run.rewards]
-    if not (policies and options.samples):
-        return []
-    sample, file = whole.one_for_each_prompt().at_most(options.samples), folder / "samples.json"
-    writers = {run.label: run.subject.policy for run in policies}
-    writers |= {run.base_label: run.subject.base_as_prompted for run in policies}
-    room = min(_SAMPLE_TOKENS, *(run.subject.max_length // 2 for run in policies))
-    sampling, written = sampling_of(options)._replace(max_new_tokens=options.max_new_tokens or room), {}
-    for label, source in writers.items():
-        answer_with(source, None, sample, sampling, file)
-        written[label] = json.loads(file.read_bytes())
-    return [
-        {"prompt": text.prompt[-1][1], "answers": {label: own[number] for label, own in written.items()}}
-        for number, text in enumerate(sample)
-    ]
+def _share(runs: list[Run], answers: list[Any]) -> str:
+    try:
+        ledger = open_ledger(None, create=False)
+    except PrivRayError:
+        ledger = None
+    page = owner_folder("evaluations") / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-to-share.html"
+    write_atomically(page, before_and_after({run.label: run.receipt for run in policies_of(runs)}, answers, ledger))
+    return str(page)

@@ -23,11 +23,14 @@ else:
     AnyMethodName = Literal[*METHODS]
 
 
+NO_JUDGE = "none"
+
+
 class JudgingOptions(Options):
     judge: Location | None = Field(
         None,
         description="measure a win rate, judged by this reward model or its run, `synth` folder, or OpenAI-compatible "
-        "URL (default: no win rate)",
+        "URL (default: `evaluate` fits one to the held-out votes, unless this is `none`)",
     )
     judge_model: str | None = Field(None, description="which model to ask at the judge's URL (default: its only one)")
     against: Location | None = Field(
@@ -71,8 +74,23 @@ class EvaluateOptions(JudgingOptions, ReadingOptions):
         3, description="how many example answers from each model and its base go in the private report"
     )
     served_model: str | None = Field(None, description="which model to ask when RUN is a URL (default: its only one)")
+    best_of: Annotated[int, Field(ge=2, le=256)] | None = Field(
+        None, description="also judge the best of this many answers, from each model and its base (default: off)"
+    )
+    reward: Location | None = Field(
+        None, description="the central release, reward run or `synth` folder that picks for --best-of (default: none)"
+    )
+    prompts: Location | None = Field(
+        None, description="public prompts, for a page of answers before and after that can be shared (default: no page)"
+    )
+    allow_shared_prompts: bool = Field(False, description="accept --prompts that the private data has too")
 
     @model_validator(mode="after")
-    def _judging_needs_a_judge(self) -> Self:
-        self._require_judge("max_new_tokens", "temperature")
+    def _check_judging(self) -> Self:
+        if self.judge_model and not self.judge:
+            raise ValueError("--judge-model needs --judge")
+        if bool(self.best_of) != bool(self.reward):
+            raise ValueError("--best-of and --reward go together")
+        if self.judge == NO_JUDGE and (given := self.given("against", "judged_prompts", "best_of")):
+            raise ValueError(f"{flag(given[0])} needs a judge")
         return self

@@ -27,6 +27,7 @@ from privray.training.verdict import DAMAGED
 from privray.workflows.align import workflow as align
 from privray.workflows.inputs import PrivateData, open_input, require_pairs
 from privray.workflows.measuring.findings import save_findings
+from privray.workflows.measuring.judging import dependence
 from privray.workflows.measuring.options import JudgingOptions
 from privray.workflows.model_config import slots_for
 from privray.workflows.options import FREE_ON_RESUME, flag
@@ -113,6 +114,7 @@ def run(options: SweepOptions) -> dict[str, Any]:
         "measured": choices.curve(runs, "measured"),
         "judge": options.judge,
         "against": against,
+        "no_evidence_because": dependence(options, [read_receipt(locate(one["out"])) for one in runs]),
     }
     return save_findings("sweep", public | private, report_key="owner_report")
 
