@@ -5,6 +5,7 @@ from typing import Any, Literal, type_check_only
 
 from privray.api.functions import Dataset, LoadedModel
 from privray.mechanisms.votes.collection import randomize_vote
+from privray.models.trl_tokens import trl_tokens
 from privray.runtime.errors import BudgetError, InputError, PrivRayError
 from privray.workflows.align.peft_settings import PeftConfig
 from privray.workflows.results import (

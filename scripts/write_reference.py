@@ -128,6 +128,7 @@ def python() -> Iterator[str]:
     yield "## Functions without a command"
     yield from _definitions("privray/mechanisms/votes/collection.py")
     yield from _definitions("privray/api/rewards.py")
+    yield from _definitions("privray/models/trl_tokens.py")
 
 
 def _required(command: Command) -> str:

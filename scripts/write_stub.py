@@ -27,6 +27,7 @@ from typing import Any, Literal, type_check_only
 
 from privray.api.functions import Dataset
 from privray.mechanisms.votes.collection import randomize_vote
+from privray.models.trl_tokens import trl_tokens
 from privray.workflows.align.peft_settings import PeftConfig
 from privray.api.functions import LoadedModel
 from privray.runtime.errors import BudgetError, InputError, PrivRayError

@@ -1,6 +1,7 @@
 """What each format version wrote must open in every release. Never regenerate a folder in `stored/`; add one."""
 
 import hashlib
+import json
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from privray.federated.rounds import Rounds
 from privray.federated.routes import application
 from privray.federated.silo import Silo
 from privray.ledger.store import Ledger
+from privray.workflows.align import resuming
 from privray.workflows.public_prompts import require_public
 from tests.helpers import ROOT, numbered, read_jsonl, released, sentences
 
@@ -332,3 +334,34 @@ def test_a_charge_for_records_still_knows_its_private_prompts(guarded):
     (public := guarded / "public.txt").write_text(read_jsonl(guarded / "secret.jsonl")[2]["prompt"])
     with pytest.raises(privray.InputError, match="in the private data too"):
         require_public(store_prompts(str(public), None, guarded), private_questions(file.parent.name), is_allowed=False)
+
+
+@pytest.fixture
+def edited(stored):
+    """Version 2 of rewards and of a pending payment, and the first central editions, rounds and sealed model."""
+    folder = beside_the_base(stored, "5", "/tmp/stored-7")
+    shutil.copytree(ROOT / "tests/stored/1-records/encoder", folder / "encoder")
+    for path in folder.glob("rounds/rounds/*/model/adapter_config.json"):
+        path.write_text(path.read_text().replace("/tmp/stored-7", str(folder)))
+    return folder
+
+
+def test_a_central_release_with_editions_scores_as_it_did_and_forgets(edited):
+    reward = privray.rewards(edited / "central", encoder=edited / "encoder")
+    expected = json.loads((edited / "scores.json").read_text())
+    assert reward(["Hello"] * 2, ["Sorry.", "No way"]) == pytest.approx(expected, abs=1e-4)
+    assert privray.verify(edited / "sealed")["problems"] == []
+    rows = [*read_jsonl(edited / "votes.jsonl"), sentences(1, seed=8)[0] | {"id": 99, "worker": "w3"}]
+    privray.release(rows, extend=edited / "central", encoder=edited / "encoder", out=edited / "second")
+    assert privray.forget(edited / "second", annotator="w3", out=edited / "third")["pairs"] == 22
+
+
+def test_stopped_rounds_resume_and_a_pending_payment_finishes_for_free(edited, monkeypatch):
+    # The fixture's encoder has moved with it.
+    monkeypatch.setattr(resuming, "FREE_ON_RESUME", {*resuming.FREE_ON_RESUME, "encoder"})
+    before = spending()
+    found = privray.align(edited / "central", model=edited / "base", out=edited / "rounds", resume=True)
+    assert [one["round"] for one in found["rounds"]] == [1, 2]
+    privray.release(edited / "other.jsonl", epsilon=1, out=edited / "pending")
+    for name in ("rounds", "pending"):
+        assert_finished_for_free(edited / name, before)

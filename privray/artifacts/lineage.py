@@ -42,9 +42,11 @@ def inherited_receipts(base: ModelSource) -> list[Receipt]:
             require_unedited(folder)
         elif (folder / ORIGIN).exists():
             receipts += _origin_receipts(folder)
-        elif source.place.name in ("model", "reference") and has_receipt(source.place.parent):
+        elif source.place.name in ("model", "reference"):
             # An unfinished run has not sealed its models yet, but they were paid for all the same.
-            receipts.append(read_receipt(source.place.parent))
+            run = source.place.parent
+            if has_receipt(run := run.parent.parent if run.match("rounds/[0-9][0-9][0-9]*") else run):
+                receipts.append(read_receipt(run))
     return [receipt.as_parent() for receipt in receipts]
 
 

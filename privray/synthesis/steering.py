@@ -95,7 +95,7 @@ def steered_pairs(answers: Sequence[Answered], change: Change) -> Iterator[Pair]
     rewards = _within_prompts([np.array(one.rewards) for one in answers])
     held = _within_prompts([np.array(list(map(traits, one.texts))) for one in answers])
     rewards = _standardised(rewards - held @ np.linalg.lstsq(held, rewards)[0])
-    drifts = np.array([math.log(change.length_ratio), max(0.0, -math.log(change.variety_ratio))])
+    drifts = np.array([math.log(change.length_ratio), -math.log(change.variety_ratio)])
     steered = np.split(rewards - _PUSH * held @ drifts, np.cumsum([len(one.texts) for one in answers])[:-1])
     for one, own in zip(answers, steered, strict=True):
         if (gap := float(np.ptp(own))) > 1e-5:

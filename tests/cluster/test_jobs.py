@@ -43,7 +43,7 @@ def votes_of(account):
 def cluster(s3, tiny_model, tiny_encoder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     ledger = folder / "ledger.sqlite"
-    caps = {"chain": 1, "race": 1, "synth": 9, "release": 9, "training": 99, "sweep": 2}
+    caps = {"chain": 1, "race": 1, "synth": 9, "release": 9, "training": 99, "sweep": 2, "rounds": 8}
     for name, cap in caps.items():
         privray.budget.create(name, unit="vote", epsilon=cap, delta=0.1, ledger=ledger)
     admin = privray.token.create("admin", role="admin", ledger=ledger)["token"]
@@ -109,6 +109,15 @@ def test_synthesis_brings_nodes_outlives_one_and_lets_them_go(spec, s3):
     )
     assert privray.verify(f"{AT}/set")["ok"] and charges("synth") == [("committed", 1)]
     wait_until(lambda: not nodes.workers(), 300)
+
+
+def test_rounds_write_and_train_on_several_nodes(spec):
+    sizes = {"rounds": 2, "round_prompts": 192, "max_new_tokens": 12, "batch_size": 64, "learning_rate": 1e-4}
+    models = {"model": f"{AT}/base", "encoder": f"{AT}/encoder", "lora": True, "workers": 2}
+    job = start(spec("align", account="rounds", epsilon=8, out=f"{AT}/rounds", **sizes, **models))
+    wait_until(lambda: len(nodes.workers()) == 2, 400)
+    assert [one["round"] for one in outcome(job)["rounds"]] == [1, 2]
+    assert privray.verify(f"{AT}/rounds")["ok"] and charges("rounds") == [("committed", 8)]
 
 
 def test_two_jobs_race_for_the_last_of_a_budget(spec):

@@ -75,5 +75,6 @@ def test_the_reference_is_current():
     assert not stale, "run `make docs`"
 
 
-def test_the_picture_shows_todays_figures():
-    assert draw_epsilon.stamp() in draw_epsilon.PICTURE.read_text(encoding="utf-8"), "run scripts/draw_epsilon.py"
+@pytest.mark.parametrize("picture", draw_epsilon.PICTURES)
+def test_the_picture_shows_todays_figures(picture):
+    assert draw_epsilon.stamp(picture) in picture.read_text(encoding="utf-8"), "run scripts/draw_epsilon.py"

@@ -2,7 +2,6 @@
 
 import json
 import random
-import runpy
 import shutil
 
 import numpy as np
@@ -19,7 +18,6 @@ from privray.privacy.receipt import read_receipt
 from privray.synthesis.output import ShardStore
 from tests import tiny
 from tests.helpers import (
-    ROOT,
     SAMPLE,
     chat,
     crashing,
@@ -31,6 +29,7 @@ from tests.helpers import (
     write_jsonl,
     write_prompts,
 )
+from tests.synthesis.grpo import follow_recipe
 from tests.training.test_model_kinds import their_rewards
 
 
@@ -114,11 +113,7 @@ def test_as_a_function_it_gives_transformers_rewards_and_the_best_of_n(reward_ru
 
 
 def test_votes_lead_to_online_rl(reward_run, tiny_model, tmp_path):
-    main, prompts = runpy.run_path(ROOT / "jobs/online_rl.py")["main"], write_prompts(tmp_path / "prompts.txt", 8)
-    flags = f"{reward_run} --model {tiny_model} --out {tmp_path}/policy --steps 15 --max-new-tokens 2".split()
-    with pytest.raises(SystemExit):
-        main(flags)
-    main([*flags, "--prompts", str(prompts), "--learning-rate", "2e-2"])
+    follow_recipe(privray.rewards(reward_run), tiny_model, tmp_path, steps=15, tokens=2, rate=2e-2)
     reward, prompt = privray.rewards(reward_run), (("user", "public question 1"),)
 
     def rewards_of(model):

@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import privray
 from privray.generation.local import LocalGenerator
 from privray.generation.protocols import ResponseSettings
 from privray.models.source import find_model
+from tests.helpers import sentences
 
 pytestmark = pytest.mark.vllm
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,3 +45,15 @@ def test_vllm_gives_transformers_greedy_text_from_one_prefill_and_repeats_its_sa
     # More tokens than one step takes, so that vLLM would split a prefill if it could.
     long = [(("user", f"{word} " * (scheduler.max_num_scheduled_tokens * 3 // 5)),) for word in ("yes", "no")]
     assert all(engine.generate(long, 0).candidates)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_rounds_give_vllm_each_rounds_weights_or_adapter(lora, tiny_encoder, tmp_path):
+    sizes = {"rounds": 1, "round_prompts": 16, "candidates": 2, "max_new_tokens": 10, "batch_size": 4, "kl": 1000}
+    given = {"epsilon": 8, "encoder": tiny_encoder, "lora": lora, "learning_rate": 5e-4 if lora else 2e-5}
+    rows = [row | {"prompt": f"Name a fruit, number {n}."} for n, row in enumerate(sentences(40))]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("privray.synthesis.steering.Change.gaming", lambda *_: None)
+        found = privray.align(rows, model=MODEL, engine="vllm", out=tmp_path / "run", **sizes, **given)
+    # Answers that the base wrote would be likelier under the base, which would make this negative.
+    assert found["rounds"][0]["kl"] > 0 and privray.verify(tmp_path / "run")["ok"]

@@ -1,7 +1,5 @@
 """TRL's trainers on a synthetic set, as it was written."""
 
-import runpy
-
 import numpy as np
 import pytest
 import trl
@@ -12,7 +10,8 @@ from privray.generation.local import LocalGenerator
 from privray.generation.protocols import ResponseSettings
 from privray.models.source import find_model
 from tests import tiny
-from tests.helpers import ROOT, SAMPLE, chat, released, synth_with, write_prompts
+from tests.helpers import SAMPLE, chat, released, synth_with, write_prompts
+from tests.synthesis.grpo import follow_recipe
 
 
 @pytest.fixture
@@ -46,9 +45,8 @@ def test_the_reward_takes_strings_or_messages_and_ranks_as_the_pairs_do(syntheti
         reward(["Hi"], ["Yes", "No"])
 
 
-def test_the_online_job_raises_the_reward_and_seals_its_policy(synthetic, tiny_model, tmp_path):
-    flags = f"{synthetic} --model {tiny_model} --out {tmp_path}/policy --steps 40 --max-new-tokens 4"
-    runpy.run_path(ROOT / "jobs/online_rl.py")["main"]([*flags.split(), "--learning-rate", "1e-2"])
+def test_grpo_raises_the_reward_and_seals_its_policy(synthetic, tiny_model, tmp_path):
+    follow_recipe(privray.rewards(synthetic), tiny_model, tmp_path, steps=40, tokens=4, rate=1e-2)
     reward, prompt = privray.rewards(synthetic), (("user", "public question 1"),)
 
     def rewards_of(model):

@@ -141,6 +141,13 @@ def test_what_rounds_cannot_do_is_refused_before_the_charge(options, message, qu
     assert not spent() and not (tmp_path / "run").exists()
 
 
+def test_a_rounds_unsealed_model_still_carries_the_runs_charge(quick, tmp_path):
+    with crashing(rounds.Rounds, "_train"):
+        privray.align(ROWS, epsilon=1, out=tmp_path / "run", **quick)
+    given = {"model": tmp_path / "run/rounds/001/model", "epsilon": 2, "max_steps": 1}
+    assert privray.align(sentences(8, seed=4), out=tmp_path / "next", **given)["totals"][0]["epsilon"] == 3
+
+
 def test_a_resume_on_other_prompts_or_a_later_format_is_refused(quick, tmp_path):
     public, out = write_prompts(tmp_path / "public.txt", 30), tmp_path / "run"
     with crashing(rounds.Rounds, "_train"):

@@ -156,7 +156,7 @@ class TrainingOptions(ScheduleOptions):
     beta: Positive | None = Field(
         None,
         description="the objective's β; in DPO, a larger one keeps the model closer to its reference "
-        "(default: 0.1; simpo: 2; orpo: 1)",
+        "(default: 0.1; dpo with --rounds: 0.5; simpo: 2; orpo: 1)",
     )
     max_length: MaxLength = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(
@@ -211,10 +211,10 @@ class AlignOptions(TrainingOptions, SpendingOptions):
     )
     allow_shared_prompts: SharedPrompts = False
     kl: Positive | None = Field(
-        None, description="with --rounds, how far to move the model, in nats an answer (default: 10)"
+        None, description="with --rounds, how far to move the model, in nats an answer (default: 8)"
     )
     round_prompts: Annotated[int, Field(ge=8)] | None = Field(
-        None, description="how many prompts are answered in each round (default: 256)"
+        None, description="how many prompts are answered in each round (default: 512)"
     )
     candidates: Annotated[int, Field(ge=2, le=128)] | None = Field(
         None, description="with --rounds, how many answers the reward chooses among for each prompt (default: 4)"
@@ -283,7 +283,9 @@ class AlignOptions(TrainingOptions, SpendingOptions):
     def with_objective(self, *, is_thumbs: bool = False) -> Self:
         """With the objective and the β that are the defaults for such data, where none was given."""
         name = self.objective or self.kind.objectives_for(is_thumbs=is_thumbs)[0]
-        return self.model_copy(update={"objective": name, "beta": self.beta or self.kind.objective(name).default_beta})
+        # A round's votes are plentiful, and a tighter hold spends less of its KL on their noise.
+        usual = 0.5 if self.rounds and name == "dpo" else self.kind.objective(name).default_beta
+        return self.model_copy(update={"objective": name, "beta": self.beta or usual})
 
     def suited_to(self, *, is_thumbs: bool) -> Self:
         """Fill in the objective and β, once sure that these options can train on such data."""

@@ -148,11 +148,14 @@ def with_defaults(
     }
     options = options.model_copy(update=defaults)
     rate = options.learning_rate or learning_rate(options, model.source, model.config.hidden_size, evidence)
+    if options.rounds and not options.learning_rate:
+        # The first round must leave some of the distance to the others, whose rates follow from what it measures.
+        rate = float(f"{0.7 * rate:.1e}")
     return options.model_copy(update={"learning_rate": rate})
 
 
 def _for_rounds(options: AlignOptions, *, has_flips: bool) -> AlignOptions:
-    usual: dict[str, Any] = {"kl": 10.0, "round_prompts": 256, "candidates": 4, "batch_size": 16}
+    usual: dict[str, Any] = {"kl": 8.0, "round_prompts": 512, "candidates": 4, "batch_size": 16}
     fixed: dict[str, Any] = {name: getattr(options, name) or value for name, value in usual.items()}
     if has_flips and options.privacy_method.trains_on is Votes.RELEASED:
         # The reward for flipped votes is fitted after the charge, so its models are tried now.

@@ -1,0 +1,35 @@
+format_version: 3
+command: align
+options:
+  ties: coin
+  data: /tmp/stored-7/central
+  out: /tmp/stored-7/rounds
+  fresh_coins: false
+  method: privdpo
+  sft: false
+  epochs: 1
+  batch_size: 16
+  revision: sha256:eb3da6dfd73c4a1246e4ae678ee99085ae9dcfa7f42dbaa7536e6e43eabf7706
+  objective: dpo
+  denoise: false
+  lora: true
+  lora_rank: 1
+  lora_alpha: 2.0
+  lora_targets:
+  - all-linear
+  related_batches: false
+  learning_rate: 0.0001
+  beta: 0.1
+  max_length: 256
+  seed: 0
+  validation_pairs: 0
+  precision: fp32
+  model: /tmp/stored-7/base
+  encoder: /tmp/stored-7/encoder
+  rounds: 2
+  allow_shared_prompts: false
+  kl: 10.0
+  round_prompts: 12
+  candidates: 3
+  max_new_tokens: 8
+  engine: transformers
