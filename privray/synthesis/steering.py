@@ -20,6 +20,7 @@ from privray.synthesis.pools import Pair, usable
 
 # A drift of a tenth weighs as much as this many tenths of the reward's standard deviation.
 _PUSH = 4.0
+_HELD_VARIETY = 0.9
 # Past these ratios to the base's answers, a gain in reward is taken for gaming.
 _LENGTHS, _LEAST_VARIETY, _MOST_PERPLEXITY = (0.6, 1.6), 0.75, 2.0
 _WORD = re.compile(r"[^\W\u2e80-\u9fff]+|[\u2e80-\u9fff]")
@@ -95,7 +96,9 @@ def steered_pairs(answers: Sequence[Answered], change: Change) -> Iterator[Pair]
     rewards = _within_prompts([np.array(one.rewards) for one in answers])
     held = _within_prompts([np.array(list(map(traits, one.texts))) for one in answers])
     rewards = _standardised(rewards - held @ np.linalg.lstsq(held, rewards)[0])
-    drifts = np.array([math.log(change.length_ratio), -math.log(change.variety_ratio)])
+    # Better answers are a little more alike, and to push for all of the base's variety would reward babble.
+    held_variety = min(max(change.variety_ratio, _HELD_VARIETY), 1)
+    drifts = np.log([change.length_ratio, held_variety / change.variety_ratio])
     steered = np.split(rewards - _PUSH * held @ drifts, np.cumsum([len(one.texts) for one in answers])[:-1])
     for one, own in zip(answers, steered, strict=True):
         if (gap := float(np.ptp(own))) > 1e-5:
