@@ -18,6 +18,7 @@ PLACEHOLDERS = frozenset(
     {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#ERROR!"}
     | {"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "None", "NULL", "null", "\\N"}
 )
+_NO_RATING = {"", "unrated", "not rated", *map(str.casefold, PLACEHOLDERS)}
 
 
 @lru_cache(maxsize=4096)
@@ -30,6 +31,11 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_unrated(value: Any) -> bool:
+    """Say whether a cell is blank, or has one of the marks that people and spreadsheets put for no value."""
+    return is_blank(value) or (isinstance(value, str) and value.strip(" \t-–—−?").casefold() in _NO_RATING)
 
 
 def structured(value: Any) -> Any:
@@ -100,12 +106,10 @@ def items(value: Any, column: str) -> list[Any]:
 
 def number(value: Any, column: str) -> float | None:
     """A score, or None for a blank one. `7,5` is 7.5; `1,234` could be two things, so it is refused."""
-    if is_blank(value):
+    if is_unrated(value):
         return None
     if isinstance(value, str):
         value = value.strip().replace("−", "-")
-        if value.casefold() in ("n/a", "na", "null", "none", "nan"):
-            return None
         if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", value):
             raise RowError(f"{column!r} has a comma that may mark decimals or thousands; use a point")
         value = value.replace(",", ".")

@@ -9,7 +9,7 @@ from typing import Any
 
 from privray.data.cells import Row, field, is_blank, items, label, normal_name, number, structured
 from privray.data.pairs import RowError
-from privray.data.turns import REASONING
+from privray.data.turns import CALLS, REASONING
 
 _PROMPTS = ("prompt", "question", "instruction", "query", "input", "messages", "chat", "conversation")
 _SIDES = (("1", "2"), ("0", "1"), ("a", "b"), ("left", "right"), ("first", "second"), ("chosen", "rejected"))
@@ -148,6 +148,7 @@ def _side(answer: Any, sides: tuple[str, str]) -> Any:
 
 
 _OPEN_WEBUI_VOTER = "user_id"
+_CALL = '<details type="tool_calls"'
 _THOUGHT = re.compile(
     r'\s*<details type="reasoning"[^>]*>\s*(?:<summary>[^<]*</summary>)?(.*?)</details>\s*', re.DOTALL
 )
@@ -155,14 +156,16 @@ _THOUGHT = re.compile(
 
 def _is_open_webui(columns: Collection[str]) -> bool:
     """Recognise Open WebUI's feedback export: a thumb, with a snapshot of the chat as a tree of messages."""
-    return all(name in columns for name in ("data", "meta", "snapshot"))
+    return "data" in columns and "meta" in columns and ("snapshot" in columns or {"type", "user_id"} <= set(columns))
 
 
 def _open_webui_votes(feedback: Row) -> list[Row]:
     """The rated message and those that led to it. Later ones, and other branches, would show the thumb."""
+    if "snapshot" not in feedback:
+        raise RowError("this Open WebUI export holds ratings but no text; export the feedback with its chat snapshots")
     saved = field(structured(feedback["snapshot"]), "chat")
     chat = field(saved, "chat") or saved
-    tree, turns = field(field(chat, "history"), "messages"), list[dict[str, Any]]()
+    tree, turns = field(field(chat, "history"), "messages"), list[list[Row]]()
     at = field(structured(feedback["meta"]), "message_id")
     while isinstance(tree, dict) and isinstance(at, str):
         if not isinstance(node := tree.get(at), dict):
@@ -170,19 +173,51 @@ def _open_webui_votes(feedback: Row) -> list[Row]:
             break
         if len(turns) >= len(tree):
             raise RowError("the chat has no first message, because its messages' parent links form a circle")
-        turns.append(_message(node))
+        turns.append(_messages(node))
         at = node.get("parentId")
     rating = field(structured(feedback["data"]), "rating")
-    said = {"messages": turns[::-1], "system": field(field(chat, "params"), "system") or field(chat, "system")}
+    system = field(field(chat, "params"), "system") or field(chat, "system")
+    said = {"messages": [one for turn in reversed(turns) for one in turn], "system": system}
     return [feedback | said | {"label": "neutral" if rating in (0, "0") else rating}]
 
 
-def _message(node: Row) -> dict[str, Any]:
-    said = {"role": node.get("role"), "content": node.get("content"), "images": node.get("files")}
-    if isinstance(said["content"], str) and (found := _THOUGHT.match(said["content"])):
+def _messages(node: Row) -> list[Row]:
+    """Newer versions leave `content` empty, and list the steps in `output`. Older ones put calls in it, as HTML."""
+    said = {"role": node.get("role"), "content": (content := node.get("content")), "images": node.get("files")}
+    if is_blank(content) and (steps := items(node.get("output"), "output")):
+        return _steps(steps)
+    if isinstance(content, str) and _CALL in content:
+        # That markup holds a tool's result, which is no part of the model's answer, so the row is skipped.
+        return [said | {"content": [{"type": "markup"}]}]
+    if isinstance(content, str) and (found := _THOUGHT.match(content)):
         thought = re.sub(r"(?m)^> ?", "", html.unescape(found[1]).strip())
-        return said | {"content": said["content"][found.end() :], REASONING: thought}
-    return said
+        return [said | {"content": content[found.end() :], REASONING: thought}]
+    return [said]
+
+
+def _steps(steps: list[Any]) -> list[Row]:
+    turns: list[Row] = []
+    for step in steps:
+        kind, parts = field(step, "type"), field(step, "content")
+        if kind == "function_call_output":
+            result = field(step, "output")
+            result = _joined(result) if isinstance(result, list) else result
+            turns.append({"role": "tool", "content": result or "", "tool_call_id": field(step, "call_id")})
+            continue
+        if not turns or turns[-1]["role"] == "tool":
+            turns.append({"role": "assistant", "content": [], CALLS: []})
+        if kind == "function_call":
+            turns[-1][CALLS].append({"id": field(step, "call_id"), "function": step})
+        elif kind == "reasoning":
+            turns[-1]["content"].append({"type": kind, "text": _joined(parts or field(step, "summary"))})
+        else:
+            # A step of an unknown kind stands as a part that is not text, so its row is skipped.
+            turns[-1]["content"] += items(parts, "output") if kind == "message" else [{"type": "unknown"}]
+    return turns
+
+
+def _joined(parts: Any) -> str:
+    return "\n".join(str(field(part, "text") or "") for part in items(parts, "output"))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _ROLES = {
 }
 _CONTENT, _REASONING = ("content", "value", "text"), (REASONING, "reasoning", "thinking")
 _KNOWN = {"role", "from", *_CONTENT, *_REASONING, CALLS, "function_call", "tool_call_id"}
-MEDIA = ("images", "image", "videos", "video", "audios", "audio", "rejected_images")
+MEDIA = ("images", "image", "videos", "video", "audios", "audio", "rejected_images", "attachments")
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 OTHER_KEYS = "keys inside messages, other than the role, the text, the reasoning and tool calls, were left out"
 

@@ -105,7 +105,9 @@ def compare(prompt: Conversation, a: str, b: str, vote: Vote, plain: bool = Fals
 
 
 def thumb(prompt: Conversation, response: str, vote: Vote, plain: bool = False) -> Outcome:
-    return EMPTY_PROMPT if _is_empty(prompt) else (Comparison(prompt, response, NO_RESPONSE, plain), vote)
+    if _is_empty(prompt):
+        return EMPTY_PROMPT
+    return (Comparison(prompt, response, NO_RESPONSE, plain), vote) if response.strip() else MISSING_RESPONSE
 
 
 def _is_empty(prompt: Conversation) -> bool:

@@ -138,6 +138,17 @@ def _alpaca(row: Row, reading: Reading) -> Iterable[Outcome]:
     return [from_values(history, row["chosen"], row["rejected"], Vote.FIRST, _without(row, "history"), reading)]
 
 
+def _alpaca_rated(row: Row, reading: Reading) -> Iterable[Outcome]:
+    history = [{"role": role, "content": content} for role, content in alpaca_prompt(row)]
+    vote = read_thumb(row["kto_tag"], "kto_tag", reading)
+    return [from_completion(history, row["output"], vote, _without(row, "history"), reading)]
+
+
+def _two_conversations(row: Row, reading: Reading) -> Iterable[Outcome]:
+    sides = (items(row[name], name) for name in ("chosen_messages", "rejected_messages"))
+    return [from_values(None, next(sides), next(sides), Vote.FIRST, row, reading)]
+
+
 def _alpaca_ranked(row: Row, _: Reading) -> Iterable[Outcome]:
     if not isinstance(structured(row["output"]), list):
         raise RowError("'output' is one response, not a ranked list, so this is not preference data")
@@ -263,6 +274,8 @@ SHAPES = (
     Shape("tldr", (("info",), ("summaries",), ("choice",)), _tldr),
     Shape("openai", (("input",), ("preferred_output",), ("non_preferred_output",)), _openai, _BUT_SYSTEM),
     Shape("ultrafeedback", (("instruction", "prompt"), ("completions",)), _ultrafeedback),
+    Shape("two-conversations", (("chosen_messages",), ("rejected_messages",)), _two_conversations, CONTEXT),
+    Shape("alpaca-rated", (("instruction",), ("output",), ("kto_tag",)), _alpaca_rated, ("input", *CONTEXT), True),
     Shape("alpaca-ranked", (("instruction",), ("output",)), _alpaca_ranked, _ALPACA_EXTRAS),
     Shape("oasst", (("message_tree_id",), ("prompt",)), _oasst),
     Shape("ms-swift-query", (("query",), ("response",), ("rejected_response",)), _swift_query, CONTEXT),

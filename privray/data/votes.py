@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from privray.data.cells import Row, is_blank, label, normal_name, number
+from privray.data.cells import Row, is_blank, is_unrated, label, normal_name, number
 from privray.data.pairs import NO_VOTE, RowError, SkipRow, Vote
 from privray.data.reading import Reading, VoteValues
 from privray.runtime.errors import InputError
@@ -47,6 +47,9 @@ def read_vote(value: Any, column: str, values: VoteValues) -> Vote:
     vote = values.get(label(value)) if values else _WORDS.get(normal_name(str(value)))
     if vote is not None:
         return vote
+    # "None" may say that neither response won.
+    if is_unrated(value) and label(value) != "none":
+        raise SkipRow(NO_VOTE)
     if values:
         raise RowError(f"{column!r} holds a value that --vote-values does not list")
     raise RowError(f"{column!r} is not a, b or tie; say what its values mean, as in --vote-values a=0,b=1,tie=2")
@@ -59,7 +62,7 @@ def read_thumb(value: Any, column: str, reading: Reading) -> Vote:
     good_from = reading.good_from
     if isinstance(value, bool) and good_from is None:
         return Vote.UP if value else Vote.DOWN
-    if is_blank(value):
+    if is_unrated(value):
         raise SkipRow(NO_VOTE)
     if good_from is not None:
         if isinstance(value, bool):

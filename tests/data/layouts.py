@@ -55,6 +55,11 @@ LAYOUTS = {
     "trl/winner-in-prompt": lambda won: {"prompt": chat("2+2?", SAID[won])} | ranked(won, lambda s: chat("2+2?", s)),
     "orca": lambda won: {"question": "2+2?", "history": [["Hi", "Hello"], ["2+2?", SAID[won]]]} | ranked(won),
     "sharegpt": lambda won: {"conversations": [{"from": "human", "value": "2+2?"}]} | ranked(won),
+    "alpaca-rated": lambda won: {"instruction": "Add.", "input": "2+2?", "output": "Four", "kto_tag": not won},
+    "two-conversations": lambda won: {
+        "chosen_messages": chat("2+2?", SAID[won]),
+        "rejected_messages": chat("2+2?", SAID[1 - won]),
+    },
     "alpaca": lambda won: {"instruction": "2+2?"} | ranked(won),
     "messages": lambda won: {"messages": chat("2+2?", SAID[won])} | ranked(won),
     "messages/whole": lambda won: {"messages": chat("2+2?", SAID[won])} | ranked(won, lambda s: chat("2+2?", s)),

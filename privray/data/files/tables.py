@@ -58,7 +58,9 @@ def table_rows(shard: Shard, file: IO[bytes], is_header: HeaderTest, usual: list
         if not any(line.strip() for line in top):
             return
         skipped, delimiter, header = _find_header(shard, top, is_header, usual)
-        reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+        # A header with a space after every delimiter shows that the cells have one too, even before a quotation mark.
+        is_spaced = skipped > 0 and top[skipped - 1].count(f"{delimiter} ") == len(header) - 1 > 0
+        reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
         number, separator = skipped + 1, _separator(delimiter, top[max(skipped - 1, 0)])
         for cells in reader:
             place, number = ("line", number), skipped + reader.line_num + 1
