@@ -502,8 +502,8 @@ def align(
             where the data repeats itself, but each step sees less variety (default: off)
         workers: how many FSDP workers train the model (default: one for each GPU, or else 1)
         learning_rate: the peak learning rate (default: chosen by the model and the votes)
-        beta: the objective's β; in DPO, a larger one keeps the model closer to its reference (default: 0.1;
-            simpo: 2; orpo: 1)
+        beta: the objective's β; in DPO, a larger one keeps the model closer to its reference (default: 0.1; dpo
+            with --rounds: 0.5; simpo: 2; orpo: 1)
         max_length: the most tokens of a prompt and one response (default: 1024, or the model's limit)
         seed: fixes shuffling and initialization, never privacy noise (default: 0)
         validation_pairs: how many pairs are held out for validation (default: a tenth of those trained on, up
@@ -521,8 +521,8 @@ def align(
         prompts: with --rounds, a file of public prompts (default: the data's own, if they are published)
         allow_shared_prompts: accept --prompts that the private data has too, because they were public to begin
             with (default: off)
-        kl: with --rounds, how far to move the model, in nats an answer (default: 10)
-        round_prompts: how many prompts are answered in each round (default: 256)
+        kl: with --rounds, how far to move the model, in nats an answer (default: 8)
+        round_prompts: how many prompts are answered in each round (default: 512)
         candidates: with --rounds, how many answers the reward chooses among for each prompt (default: 4)
         max_new_tokens: the longest response to generate, in tokens (default: 256)
         engine: the library that writes responses (default: vllm if it is installed, or else transformers)
@@ -1102,8 +1102,8 @@ def sweep(
             where the data repeats itself, but each step sees less variety (default: off)
         workers: how many GPUs, or CPU workers, each run is sharded over (default: 1)
         learning_rate: the peak learning rate (default: chosen by the model and the votes)
-        beta: the objective's β; in DPO, a larger one keeps the model closer to its reference (default: 0.1;
-            simpo: 2; orpo: 1)
+        beta: the objective's β; in DPO, a larger one keeps the model closer to its reference (default: 0.1; dpo
+            with --rounds: 0.5; simpo: 2; orpo: 1)
         max_length: the most tokens of a prompt and one response (default: 1024, or the model's limit)
         seed: fixes shuffling and initialization, never privacy noise (default: 0)
         validation_pairs: how many pairs are held out for validation (default: a tenth of those trained on, up
@@ -1432,8 +1432,8 @@ class audit:
             related_batches: batch pairs that start alike together, so that their common tokens run once; quicker
                 where the data repeats itself, but each step sees less variety (default: off)
             learning_rate: the peak learning rate (default: chosen by the model and the votes)
-            beta: the objective's β; in DPO, a larger one keeps the model closer to its reference (default: 0.1;
-                simpo: 2; orpo: 1)
+            beta: the objective's β; in DPO, a larger one keeps the model closer to its reference (default: 0.1; dpo
+                with --rounds: 0.5; simpo: 2; orpo: 1)
             max_length: the most tokens of a prompt and one response (default: 1024, or the model's limit)
             seed: fixes shuffling and initialization, never privacy noise (default: 0)
             validation_pairs: how many pairs are held out for validation (default: a tenth of those trained on, up
@@ -1620,8 +1620,8 @@ class audit:
                 where the data repeats itself, but each step sees less variety (default: off)
             workers: how many FSDP workers train the model (default: one for each GPU, or else 1)
             learning_rate: the peak learning rate (default: chosen by the model and the votes)
-            beta: the objective's β; in DPO, a larger one keeps the model closer to its reference (default: 0.1;
-                simpo: 2; orpo: 1)
+            beta: the objective's β; in DPO, a larger one keeps the model closer to its reference (default: 0.1; dpo
+                with --rounds: 0.5; simpo: 2; orpo: 1)
             max_length: the most tokens of a prompt and one response (default: 1024, or the model's limit)
             seed: fixes shuffling and initialization, never privacy noise (default: 0)
             validation_pairs: how many pairs are held out for validation (default: a tenth of those trained on, up

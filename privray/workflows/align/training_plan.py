@@ -149,8 +149,8 @@ def with_defaults(
     options = options.model_copy(update=defaults)
     rate = options.learning_rate or learning_rate(options, model.source, model.config.hidden_size, evidence)
     if options.rounds and not options.learning_rate:
-        # The first round must leave some of the distance to the others, whose rates follow from what it measures.
-        rate = float(f"{0.7 * rate:.1e}")
+        # Later rounds spend KL better, so the first leaves them most of it. Their rates follow from what it measures.
+        rate = float(f"{0.8 * rate / options.rounds**0.5:.1e}")
     return options.model_copy(update={"learning_rate": rate})
 
 
