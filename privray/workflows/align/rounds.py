@@ -209,4 +209,5 @@ def _next_rate(before: Point, after: Point, target: float, rounds_left: int) -> 
     """A model's distance from its base, which is the root of its KL, grows about in step with the learning rate."""
     reached = math.sqrt(max(after.kl, 0))
     moved, wanted = reached - math.sqrt(max(before.kl, 0)), (math.sqrt(target) - reached) / max(1, rounds_left)
-    return after.learning_rate * min(max(wanted / max(moved, 1e-6), 0.5), 2)
+    # One round's move is a noisy measure, and to overshoot costs more than to fall short.
+    return after.learning_rate * min(max(wanted / max(moved, 1e-6), 0.5), 1.3)
