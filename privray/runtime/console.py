@@ -14,7 +14,7 @@ JOB_REQUEST = "PRIVRAY_JOB"
 
 def say(message: str) -> None:
     if not _IS_HUSHED.get():
-        print(message, file=sys.stderr, flush=True)
+        print(harmless(message), file=sys.stderr, flush=True)
 
 
 def is_log_shared() -> bool:

@@ -46,8 +46,8 @@ privray.aling  # attr-defined
 def test_a_function_shows_every_option_with_its_description_and_default(command):
     function = reduce(getattr, command.name.replace("-", "_").split(), privray)
     parameters, shown = inspect.signature(function).parameters, " ".join(inspect.getdoc(function).split())
-    assert set(parameters) == {*command.options.model_fields, *[*functions.KEYWORDS] * command.trains}
-    for name, field in command.options.model_fields.items():
+    assert set(parameters) == {*command.fields(), *[*functions.KEYWORDS] * command.trains}
+    for name, field in command.fields().items():
         assert parameters[name].default == (inspect.Parameter.empty if field.is_required() else field.default)
         assert len(field.description.split()) > 2 and f"{name}: {field.description}" in shown
     assert shown.count("(default: ") == sum(p.default is not p.empty for p in parameters.values())
