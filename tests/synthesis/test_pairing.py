@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from privray.generation.protocols import Candidate
-from privray.models.source import find_model
 from privray.reward.encoder import Describers, Encoder, LinearScorer
 from privray.reward.linear import Features, Rewards
 from privray.runtime.capacity import Capacity
@@ -45,7 +44,7 @@ def test_each_prompt_gets_the_best_and_worst_under_one_clusters_reward(tiny_enco
     vectors = np.zeros((3, 33))
     vectors[:, -1] = 1, -1, 0
     model = LinearScorer(
-        Rewards(vectors, np.array([0.75, 0.25, 0]), Features(False, 1)), find_model(str(tiny_encoder)), 0
+        Rewards(vectors, np.array([0.75, 0.25, 0]), Features(False, 1)), Describers.find(str(tiny_encoder), None), 0
     )
     prompts = [(("user", str(number)),) for number in range(402)]
     generated = [None, candidates("ab", "cd"), *[candidates("mid", "longest", "s")] * 400]

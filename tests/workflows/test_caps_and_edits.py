@@ -58,7 +58,7 @@ def unsign(receipt):
         ("duchi", {"method": "dpo", "epsilon": None}),
         ("dp-sgd", {"method": "dpo", "epsilon": None, "clip_norm": None}),
         ("dp-sgd", {"max_steps": 9}),
-        ("privdpo", {"method": "dpo", "epsilon": None, "loss": None, "denoise": None}),
+        ("privdpo", {"method": "dpo", "epsilon": None, "loss": None, "denoise": None, "encoder": None}),
     ],
     ids=str,
 )

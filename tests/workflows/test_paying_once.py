@@ -219,14 +219,14 @@ def test_a_central_release_is_used_again_and_another_one_is_asked_about(tiny_enc
 def test_a_killed_central_release_is_finished_for_free_though_its_features_would_now_differ(
     tiny_encoder, tmp_path, monkeypatch
 ):
-    from privray.reward.fit import Directions
+    from privray.reward.basis import Basis
 
     options = {"method": "central", "encoder": tiny_encoder, "epsilon": 1}
     with crashing(Receipt, "seal", after=False):
         release(numbered(100), tmp_path / "a", **options)
     # Another number of threads adds the same numbers up in another order.
-    exact = Directions.features
-    monkeypatch.setattr(Directions, "features", lambda *given: exact(*given) * (1 - 1e-12))
+    exact = Basis.features
+    monkeypatch.setattr(Basis, "features", lambda *given: exact(*given) * (1 - 1e-12))
     assert release(numbered(100), tmp_path / "a", **options) and spent() == 1
 
 

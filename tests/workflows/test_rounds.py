@@ -15,6 +15,7 @@ from tests.helpers import (
     crashing,
     files_holding,
     read_jsonl,
+    release_with,
     sentences,
     spent,
     swapped,
@@ -61,7 +62,7 @@ def test_rounds_begin_from_anything_that_was_paid_for_and_add_nothing(source, qu
 
 
 def test_rounds_raise_the_reward_and_stop_at_the_target(quick, tmp_path):
-    privray.release(ROWS, epsilon=8, method="central", out=tmp_path / "made")
+    release_with(b"k", [str(write_jsonl(tmp_path / "a.jsonl", ROWS))], tmp_path / "made", epsilon=8, method="central")
     options = quick | {"rounds": 12, "round_prompts": 80, "candidates": 6, "learning_rate": 1e-3, "kl": 3}
     found = privray.align(tmp_path / "made", out=tmp_path / "run", **options)
     *earlier, last = (one for one in found["rounds"] if one["is_kept"])

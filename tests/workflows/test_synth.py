@@ -74,7 +74,7 @@ def test_one_charge_covers_it_and_no_private_string_gets_out(options, make, serv
     events = [tuple(event.values()) for event in receipt["parameters"]["sums"].values()]
     assert 3.9 < oracles.prv_epsilon(events, receipt["delta"]) < 4 + 2 * oracles.PRV_ERROR
     assert privray.verify(tmp_path / "set")["ok"]
-    receipt["parameters"]["sums"]["rewards"]["noise_multiplier"] *= 0.9
+    min(receipt["parameters"]["sums"].values(), key=lambda one: one["noise_multiplier"])["noise_multiplier"] *= 0.9
     (tmp_path / "set/receipt.json").write_text(json.dumps(receipt))
     assert "its noise gives" in privray.verify(tmp_path / "set")["problems"][0]
 
@@ -89,9 +89,9 @@ def test_the_noise_is_fresh_whatever_the_seed(make, public, tiny_encoder, tmp_pa
 def test_an_annotators_many_votes_weigh_as_one(make, tmp_path, monkeypatch):
     totals, fit = [], recipes.fit
 
-    def watch(plan, noisy):
+    def watch(plan, noisy, features):
         totals.append(noisy._contributors.total(recipes.bounded_sums.difference_moment))
-        return fit(plan, noisy)
+        return fit(plan, noisy, features)
 
     monkeypatch.setattr(recipes, "fit", watch)
     rows = [row | {"who": n % 20 if n < 60 else "busy"} for n, row in enumerate(read_jsonl(SAMPLE))]
