@@ -3,6 +3,7 @@ TORCH_VERSION := 2.13.0
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+RUNTIME := .venv/.runtime
 LOCK := requirements.lock
 # uv does not read pip's configuration, so it is told pip's index.
 PIP_INDEX = $${PIP_INDEX_URL:-$$($(@D)/bin/pip config get global.index-url 2>/dev/null)}
@@ -53,7 +54,7 @@ lock: .venv/.tools
 demo: export PRIVRAY_HOME = $(CURDIR)/runs/demo-home
 demo: export PRIVRAY_LEDGER =
 demo: export PYTHONDONTWRITEBYTECODE =
-demo: .venv/.runtime
+demo: $(RUNTIME)
 	rm -rf runs/demo runs/demo-home
 	$(BIN)/privray submit jobs/demo.yaml
 	$(BIN)/privray evaluate runs/demo --data examples/help_desk_held_out.jsonl

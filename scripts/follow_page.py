@@ -63,7 +63,7 @@ class Reader:
             "PRIVRAY_HOME": str(folder / "unset-home"),
             "PYTHONUNBUFFERED": "1",
             # The environment is there already, and make must not rebuild it under a running test.
-            "MAKEFLAGS": "INSTALLED= --no-print-directory",
+            "MAKEFLAGS": "INSTALLED= RUNTIME= --no-print-directory",
         }
 
     def run(self, language: str, code: str, exit_code: int) -> str:
