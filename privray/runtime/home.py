@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -83,3 +84,8 @@ def _remove(folder: Path) -> None:
     remove_folder(folder)
     if not is_remote(folder):
         folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def new_owner_file(folder: str, ending: str) -> Path:
+    """Name a file in one of the owner's folders by the time, so that they sort as they were written."""
+    return owner_folder(folder) / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}{ending}"

@@ -86,7 +86,7 @@ class Rounds:
             if point.kl > _PAST * options.kl:
                 problem = f"it went {point.kl:.1f} nats from the base"
             rows += self._metrics(point, change, rows, is_kept=problem is None)
-            write_atomically(self.out / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+            self._write_metrics(rows)
             say(
                 f"Round {number} of {options.rounds}: the reward is up {change.reward_gain:.1f} standard errors, at "
                 f"{point.kl:.1f} nats, {change.length_ratio:.0%} of the length "
@@ -109,9 +109,12 @@ class Rounds:
             )
         if kept.number != rows[-1]["round"]:
             rows[-1]["kept_step"] = max(row["step"] for row in rows if row["round"] == kept.number)
-            write_atomically(self.out / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+            self._write_metrics(rows)
         with staged(self.out / "model") as stage:
             copy_folder(self._folder(kept.number) / "model", stage)
+
+    def _write_metrics(self, rows: list[dict[str, Any]]) -> None:
+        write_atomically(self.out / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
     def _folder(self, number: int) -> Path:
         return self.out / ROUNDS / f"{number:03d}"

@@ -1,6 +1,5 @@
 """`privray evaluate`: how often models side with held-out votes, how far they have moved, and whether they win."""
 
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from privray.privacy.estimates import agreement
 from privray.reports.sign_off import before_and_after
 from privray.runtime.console import warn
 from privray.runtime.errors import PrivRayError
-from privray.runtime.home import owner_folder, scratch
+from privray.runtime.home import new_owner_file, scratch
 from privray.runtime.storage import write_atomically
 from privray.workflows.evaluate.contests import contests
 from privray.workflows.evaluate.examples import example_answers, policies_of, public_prompts
@@ -113,6 +112,6 @@ def _share(runs: list[Run], answers: list[Any]) -> str:
         ledger = open_ledger(None, create=False)
     except PrivRayError:
         ledger = None
-    page = owner_folder("evaluations") / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-to-share.html"
+    page = new_owner_file("evaluations", "-to-share.html")
     write_atomically(page, before_and_after({run.label: run.receipt for run in policies_of(runs)}, answers, ledger))
     return str(page)

@@ -1,10 +1,9 @@
 """Save what a command has measured."""
 
 import json
-from datetime import UTC, datetime
 from typing import Any
 
-from privray.runtime.home import owner_folder
+from privray.runtime.home import new_owner_file
 from privray.runtime.storage import write_atomically
 
 
@@ -19,7 +18,7 @@ def save_findings(
     """Keep the findings, and a page of them, in the owner's folder. Results get printed, so text is `page_only`."""
     from privray.reports.pages import write_findings
 
-    saved = owner_folder("evaluations") / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.json"
+    saved = new_owner_file("evaluations", ".json")
     result = result | {report_key: str(saved.with_suffix(".html"))}
     write_atomically(saved, json.dumps({"format_version": 1, **private, **result}, indent=2))
     write_findings(saved.with_suffix(".html"), command, result | (page_only or {}), is_private=True)

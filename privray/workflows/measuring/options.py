@@ -44,8 +44,8 @@ class JudgingOptions(Options):
         None, description="the temperature at which the judged responses are sampled (default: 1)"
     )
 
-    def _require_judge(self, *names: str) -> None:
-        if not self.judge and (given := self.given("judge_model", "against", "judged_prompts", *names)):
+    def _require_judge(self) -> None:
+        if not self.judge and (given := self.given("judge_model", "against", "judged_prompts")):
             raise ValueError(f"{flag(given[0])} needs --judge")
 
 

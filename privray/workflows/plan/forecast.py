@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 from zlib import crc32
 
@@ -25,7 +24,7 @@ from privray.privacy.accounting import default_delta
 from privray.privacy.guarantee import Guarantee, Unit, as_typed
 from privray.reward.fit import Array
 from privray.runtime.errors import InputError
-from privray.runtime.home import owner_folder, scratch
+from privray.runtime.home import new_owner_file, scratch
 from privray.runtime.storage import write_atomically
 from privray.workflows.choices import command_line
 from privray.workflows.datasets import SPOOLED
@@ -73,7 +72,7 @@ def run(options: PlanOptions) -> dict[str, Any]:
     result = schedule.run(at_each[0]) | {"forecast": forecast, "advice": [*paid_before, *_advice(forecast, source)]}
     result["decision"] = _decide(forecast, at_each[0], source.given)
     # A result that names a saved file stays out of a cluster's log.
-    saved = owner_folder("forecasts") / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.json"
+    saved = new_owner_file("forecasts", ".json")
     write_atomically(saved, json.dumps({"format_version": 1, "data": source.locations, **result}, indent=2))
     return result | {"saved": str(saved)}
 
