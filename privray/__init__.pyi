@@ -1,11 +1,10 @@
 # Written by scripts/write_stub.py from the table of commands. Do not edit.
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, Literal, type_check_only
 
 from privray.api.functions import Dataset, LoadedModel
 from privray.mechanisms.votes.collection import randomize_vote
-from privray.models.trl_tokens import trl_tokens
 from privray.runtime.errors import BudgetError, InputError, PrivRayError
 from privray.workflows.align.peft_settings import PeftConfig
 from privray.workflows.results import (
@@ -2095,3 +2094,6 @@ def rewards(
     Calling them costs no privacy. For linear rewards, `encoder` says where the encoder is now, if it has moved,
     and `seed` fixes the cluster that a prompt draws.
     """
+
+def trl_tokens(tokenizer: Any, max_length: int = 1024) -> Callable[[dict[str, Any]], dict[str, list[int]]]:
+    """Give a function for `Dataset.map`. A tokenizer with no chat template is given PrivRay's."""

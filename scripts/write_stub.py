@@ -21,13 +21,12 @@ PACKAGE = Path(privray.__file__).parent
 STUB = PACKAGE / "__init__.pyi"
 _HEAD = f"""\
 # Written by scripts/write_stub.py from the table of commands. Do not edit.
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, Literal, type_check_only
 
 from privray.api.functions import Dataset
 from privray.mechanisms.votes.collection import randomize_vote
-from privray.models.trl_tokens import trl_tokens
 from privray.workflows.align.peft_settings import PeftConfig
 from privray.api.functions import LoadedModel
 from privray.runtime.errors import BudgetError, InputError, PrivRayError
@@ -65,15 +64,18 @@ def _group(name: str) -> str:
     return f"class {name}:\n" + textwrap.indent("\n".join([f'"""{public(name).__doc__}"""', *members]), " " * 4)
 
 
-def _rewards() -> str:
-    """Copied without bodies, since an import would send a user's type checker through all of torch."""
+def _copied(file: str) -> str:
+    """Copy a module's functions and classes without their bodies, since
+    an import would send a user's type checker through all of torch.
+    """
 
     def bare(node: Any) -> Any:
-        inner = [bare(part) for part in node.body if isinstance(part, ast.FunctionDef) and part.name != "__init__"]
+        members = node.body if isinstance(node, ast.ClassDef) else []
+        inner = [bare(part) for part in members if isinstance(part, ast.FunctionDef) and part.name != "__init__"]
         node.body = node.body[: bool(ast.get_docstring(node))] + inner or [ast.Expr(ast.Constant(...))]
         return node
 
-    nodes = ast.parse((PACKAGE / "api/rewards.py").read_text(encoding="utf-8")).body
+    nodes = ast.parse((PACKAGE / file).read_text(encoding="utf-8")).body
     texts = [ast.unparse(bare(node)) for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef)]
     return "\n".join(f"@type_check_only\n{text}" if text.startswith("class") else text for text in texts)
 
@@ -82,7 +84,8 @@ def stub() -> str:
     results = {command.result for command in COMMANDS.values() if is_typeddict(command.result)}
     imports = "\n".join(f"from {result.__module__} import {result.__name__}" for result in results)
     functions = [_function(public(name)) for name in COMMANDS if " " not in name]
-    text = "\n".join([_HEAD.replace("{results}", imports), *functions, *map(_group, GROUPS), _rewards()])
+    copies = map(_copied, ["api/rewards.py", "models/trl_tokens.py"])
+    text = "\n".join([_HEAD.replace("{results}", imports), *functions, *map(_group, GROUPS), *copies])
     for action in (["check", "--select", "I", "--fix-only"], ["format"]):
         ruff = [sys.executable, "-m", "ruff", *action, "--quiet", "--stdin-filename", str(STUB)]
         text = subprocess.check_output(ruff, input=text, encoding="utf-8", cwd=PACKAGE.parent)

@@ -74,6 +74,9 @@ def train(arm: dict[str, Any], votes: list[Any], public: Path, folder: Path, set
         }
         given |= {"max_prompts": 16} if "rounds" in arm else {}
         data = privray.synth(votes, out=folder / "pairs", **given, **making)["out"]
+        if arm.pop("random_reward", False):
+            given = {"prompts": public, "generator": settings["model"], "random_reward": True}
+            data = privray.synth(data, out=folder / "control", **given, **making)["out"]
         arm |= {"prompts": public} if "rounds" in arm else {}
     elif arm.get("method") != "dpo":
         arm["repeats"] = "separate"

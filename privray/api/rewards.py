@@ -50,7 +50,7 @@ class RewardFunction:
     ) -> None:
         """Seal a policy that was trained from `model` on these rewards and public prompts, and on nothing else."""
         trained, location = find_model(str(folder)), str(ledger) if ledger else None
-        receipt = vouched_receipt(self._receipt, find_model(str(model)), getpass.getuser(), location)
+        receipt = vouched_receipt(self._receipt, trained.base, find_model(str(model)), getpass.getuser(), location)
         receipt.seal(trained.place, sign=signer_after(self._folder, location, trained.place))
 
 

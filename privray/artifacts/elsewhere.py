@@ -7,9 +7,16 @@ from privray.privacy.facts import Facts, ModelName
 from privray.privacy.receipt import TRAINED_ELSEWHERE, UNNAMED_BASE, Claim, Receipt
 
 
-def vouched_receipt(source: Receipt, base: ModelSource | None, voucher: str, ledger: str | None) -> Receipt:
-    """Training on what `source` covers is post-processing, so the guarantee and the charge are the source's."""
-    inherited = inherited_receipts(base) if base else []
+def vouched_receipt(
+    source: Receipt, model: ModelSource | None, base: ModelSource | None, voucher: str, ledger: str | None
+) -> Receipt:
+    """Training on what `source` covers is post-processing, so the guarantee and the charge are the source's.
+
+    What the model's own files say of their past counts too, whichever `base` the trainer names.
+    """
+    inherited: list[Receipt] = []
+    for ancestor in filter(None, (model, base)):
+        inherited += [receipt for receipt in inherited_receipts(ancestor) if receipt not in inherited]
     require_nobody_forgotten("what the model was trained from", [source, *inherited], ledger)
     word = (
         "Any other data that the training saw: PrivRay did not run it, and takes the trainer's word. "

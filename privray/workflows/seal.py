@@ -30,7 +30,7 @@ def run(options: SealOptions) -> dict[str, Any]:
     with writing(out):
         if problems := verify.run(VerifyOptions.parse(folder=str(folder), ledger=options.ledger))["problems"]:
             raise InputError(f"{folder} fails `privray verify`, so nothing is sealed: {problems[0]}")
-        receipt = vouched_receipt(source, base, options.by or getpass.getuser(), options.ledger)
+        receipt = vouched_receipt(source, model, base, options.by or getpass.getuser(), options.ledger)
         require_free(out)
         sign = signer_after(folder, options.ledger, out)
 

@@ -4,6 +4,8 @@ import json
 import shutil
 
 import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 import privray
 from privray import InputError
@@ -59,3 +61,18 @@ def test_a_forgotten_person_or_a_changed_release_stops_it(trained, tmp_path):
     next((tmp_path / "clean/pairs").iterdir()).write_text("other")
     with pytest.raises(InputError, match="fails `privray verify`"):
         privray.seal(trained, from_=tmp_path / "clean", out=tmp_path / "again")
+
+
+def test_naming_another_base_or_taking_a_runs_inner_model_hides_no_charge(tiny_model, tmp_path):
+    base = privray.align(
+        sentences(12, seed=2), model=tiny_model, epsilon=2, max_steps=1, sft=True, out=tmp_path / "base"
+    )
+    release = privray.release(sentences(12), epsilon=1, out=tmp_path / "release")["out"]
+    adapter = get_peft_model(
+        AutoModelForCausalLM.from_pretrained(base["model"]), LoraConfig(target_modules="all-linear")
+    )
+    adapter.save_pretrained(tmp_path / "adapter")
+    (tmp_path / "base/reference/receipt.json").unlink()
+    for number, model in enumerate([tmp_path / "adapter", tmp_path / "base/reference"]):
+        found = privray.seal(model, from_=release, base=tiny_model, out=tmp_path / f"sealed-{number}")
+        assert [total["epsilon"] for total in found["totals"]] == [3]
