@@ -13,6 +13,7 @@ from typing import Annotated, Any, Protocol, Union, get_args, get_origin, is_typ
 from pydantic.fields import FieldInfo
 
 from privray.api.commands import COMMANDS, GROUPS
+from privray.api.keywords import naming_keywords
 from privray.runtime.errors import InputError
 from privray.workflows.commands import DATA_OPTIONS, Command
 from privray.workflows.options import AlsoTakes, SpendingOptions, help_text, sentence
@@ -60,7 +61,13 @@ class HuggingFaceDataset(Protocol):
     def with_format(self, type: None, /) -> Any: ...
 
 
-Dataset = RayDataset | HuggingFaceDataset
+class Table(Protocol):
+    """A table of pandas, Polars or pyarrow."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+Dataset = RayDataset | HuggingFaceDataset | Table
 
 
 _Place = str | os.PathLike[str]
@@ -90,7 +97,10 @@ def _function(command: Command) -> Callable[..., Any]:
 
     def function(*arguments: Any, **options: Any) -> Any:
         given = loose.bind(*arguments, **options).arguments
-        with (translated if command.trains else nullcontext)(given.pop("options", {}) | given) as values:
+        with (
+            naming_keywords(),
+            (translated if command.trains else nullcontext)(given.pop("options", {}) | given) as values,
+        ):
             return command(values)
 
     words = command.name.replace("-", "_").split()

@@ -35,11 +35,8 @@ def memorization(seen: NDArray[np.float64], unseen: NDArray[np.float64]) -> dict
 def model_signals(model: Trained, sample: Sample) -> Signals:
     """Calibrated by the base, since a reference after SFT has seen the members too."""
     (own, tokens), (base, _) = (model.log_probs(source, sample) for source in (model.policy, model.base))
-    return {
-        "loss": own[:, 0] / tokens[:, 0],
-        "reference": (own - base)[:, 0] / tokens[:, 0],
-        "margin": model.scores(sample).margins,
-    }
+    signals = {"loss": own[:, 0] / tokens[:, 0], "reference": (own - base)[:, 0] / tokens[:, 0]}
+    return signals if sample.is_thumbs else signals | {"margin": model.scores(sample).margins}
 
 
 def reward_margins(rewards: Rewards, models: Describers, sample: Sample) -> NDArray[np.float64]:

@@ -37,34 +37,40 @@ def describe(command: str, result: Result) -> str:
         return harmless(f"These figures are for the data's owner, in {result['saved']}")
     lines, warnings = list(_DESCRIBERS[command](result)), [f"WARNING: {text}" for text in result.get("warnings", [])]
     # What is not protected keeps the last lines.
-    return harmless("\n".join(warnings + lines if "not_protected" in result else lines + warnings))
+    ordered = warnings + lines if "not_protected" in result else lines + warnings
+    # A line break in a name must not start a line of its own.
+    return "\n".join(harmless(line, one_line=True) for line in ordered)
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _turn(speaker: str, said: Any) -> str:
+def _turn(speaker: str, said: Any) -> list[str]:
     text = said if isinstance(said, str) else json.dumps(said, ensure_ascii=False)
     text = text if len(text) <= 400 else f"{text[:280]} […] {text[-100:]}"
-    return f"  {speaker + ':':<11}" + textwrap.indent(text, " " * 13).lstrip(" ")
+    return (f"  {speaker + ':':<11}" + textwrap.indent(text, " " * 13).lstrip(" ")).split("\n")
 
 
 def _inspect(result: Result) -> Iterator[str]:
     for number, sample in enumerate(result["samples"], start=1):
         yield f"Sample {number}" + (" (a tie)" if sample["tie"] else "")
-        yield from (_turn(turn["role"], turn["content"]) for turn in sample["prompt"])
-        if "label" in sample:
-            yield _turn("up" if sample["label"] else "down", sample["completion"])
+        for turn in sample["prompt"]:
+            yield from _turn(turn["role"], turn["content"])
+        if "completion" in sample:
+            yield from _turn({True: "up", False: "down", None: "reply"}[sample.get("label")], sample["completion"])
         else:
-            yield from (_turn("tied" if sample["tie"] else side, sample[side]) for side in ("chosen", "rejected"))
+            for side in ("chosen", "rejected"):
+                yield from _turn("tied" if sample["tie"] else side, sample[side])
         yield ""
     for name, runs in (result["as_the_model_sees_it"] or {}).items():
         for run in runs:
             yield f"{name} ({run['tokens']} tokens, {'scored' if run['scored'] else 'not scored'}): {run['text']!r}"
     people = f", from {result['annotators']:,} people in {result['annotator_column']!r}" if result["annotators"] else ""
     yield f"Shape:           {result['shape']}, in {_count(len(result['files']), 'file')}"
-    if result["feedback"] == "thumbs":
+    if result["feedback"] == "conversations":
+        yield f"Conversations:   {result['pairs']:,}{people}, with no votes; `align --objective sft` trains on them"
+    elif result["feedback"] == "thumbs":
         yield f"Thumbs:          {result['pairs']:,}, of which {result['thumbs_up']:,} are up{people}"
     else:
         yield f"Pairs:           {result['pairs']:,}, of which {result['ties']:,} are ties{people}"
@@ -77,7 +83,8 @@ def _inspect(result: Result) -> Iterator[str]:
         places = [row["place"] for row in result["skipped_rows"] if row["reason"] == reason][:3]
         yield f"  {count:,} because {reason}" + (f" (first at {', '.join(places)})" if places else "")
     misread = f" (the same guess is wrong for {result['misread_votes']:,})" if result["misread_votes"] else ""
-    yield f"Exposed votes:   {result['exposed_votes']:,} can be guessed from the text alone{misread}"
+    if result["feedback"] != "conversations":
+        yield f"Exposed votes:   {result['exposed_votes']:,} can be guessed from the text alone{misread}"
     if result["repeated_rows"] or result["overlapping_rows"]:
         yield (
             f"Repeats:         {result['repeated_rows']:,} rows repeat a pair, and {result['overlapping_rows']:,} "
@@ -247,11 +254,11 @@ def _export(result: Result) -> Iterator[str]:
 
 def _findings(command: str, result: Result) -> Iterator[str]:
     if "conclusion" in result:
-        yield harmless(result["conclusion"], one_line=True) + "\n"
+        yield from (result["conclusion"], "")
     for table in (table for table in tables(command, result) if not table.is_detail):
         rows = [[harmless(cell, one_line=True) for cell in row] for row in filter(None, [table.headings, *table.rows])]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        yield f"{harmless(table.title, one_line=True)}:"
+        yield f"{table.title}:"
         yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         if table.note:
             yield f"  {table.note}"
@@ -261,7 +268,7 @@ def _findings(command: str, result: Result) -> Iterator[str]:
     if "shareable_page" in result:
         yield f"To share: {result['shareable_page']}"
     if "saved" in result:
-        if command != "bias" and result.get("votes", "true") == "true":
+        if command != "bias" and result.get("votes", "true") in ("true", "none"):
             yield "Figures from true votes are not private and were not charged: they are for the data's owner."
         yield f"Saved in the owner's folder: {result['saved']}"
 
@@ -348,7 +355,7 @@ def _token(token: Result) -> Iterator[str]:
     accounts = f" on {', '.join(token['accounts'])}" if token["accounts"] else ""
     yield f"{token['name']}: {token['role']}{accounts}" + (f"; revoked {token['revoked']}" if token["revoked"] else "")
     if "token" in token:
-        yield f"Keep this now, as it cannot be shown again:\n{token['token']}"
+        yield from ("Keep this now, as it cannot be shown again:", token["token"])
 
 
 def _tokens(result: Result) -> Iterator[str]:
@@ -362,13 +369,13 @@ def _serve(result: Result) -> Iterator[str]:
     if result["budget"]:
         yield f"  the budget service: give jobs --ledger {result['url']}"
     if result["admin_token"]:
-        yield f"The first admin token, which cannot be shown again:\n{result['admin_token']}"
+        yield from ("The first admin token, which cannot be shown again:", result["admin_token"])
 
 
 def _steps(result: Result) -> Iterator[str]:
     for step in result["steps"]:
         yield f"{step['name']}:"
-        yield textwrap.indent(describe(step["command"], step), "  ")
+        yield from textwrap.indent(describe(step["command"], step), "  ").split("\n")
 
 
 def _check(result: Result) -> Iterator[str]:
@@ -385,9 +392,9 @@ def _job(job: Result) -> Iterator[str]:
     code = "" if job["exit_code"] is None else f" (exit code {job['exit_code']})"
     yield f"{job['job']}  {job['started']}  {job['status']}{code}  {job['name']}"
     if job.get("result"):
-        yield describe(job["result"]["command"], job["result"])
+        yield from describe(job["result"]["command"], job["result"]).split("\n")
     elif "result" in job and job["status"] == "failed":
-        yield job["message"]
+        yield from job["message"].split("\n")
 
 
 def _jobs(result: Result) -> Iterator[str]:
@@ -425,5 +432,5 @@ _DESCRIBERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "jobs list": _jobs,
     "jobs status": _job,
     "jobs stop": _job,
-    "jobs logs": lambda result: iter([result["logs"].rstrip()]),
+    "jobs logs": lambda result: iter(result["logs"].rstrip().split("\n")),
 }

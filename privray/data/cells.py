@@ -7,6 +7,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from privray.data.files.limits import MAX_PRINTED_ITEMS
 from privray.data.pairs import RowError
 from privray.data.turns import MARK
 
@@ -41,7 +42,7 @@ def is_unrated(value: Any) -> bool:
 def structured(value: Any) -> Any:
     """A list or an object, even one that a spreadsheet holds as JSON or as Python's repr."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, ast.literal_eval) if value.count(",") <= MAX_PRINTED_ITEMS else (json.loads,):
             try:
                 return parse(value.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -55,13 +55,19 @@ def mapped_shape(given: Paths, columns: Collection[str], *, has_late_prompts: bo
     paths = {role: [_USUAL_NAMES.get(role, role)] for role in roles} | given
     if paths.get("prompt") == NO_PROMPT:
         del paths["prompt"]
-    if paths[roles[0]] == paths[roles[1]]:
+    if "completion" in paths and "label" not in given and "label" not in columns:
+        del paths["label"]
+    elif paths[roles[0]] == paths[roles[1]]:
         raise InputError(f"--columns names the same column for both {'roles' if 'label' in paths else 'responses'}")
     needs = tuple((path.split(".")[0], path) for parts in paths.values() for path in parts)
     taken = {name for names in needs for name in names}
     context = tuple(name for name in CONTEXT if name not in {*taken, *paths, "system"})
     read = partial(_read, paths, context, has_late_prompts)
-    return Shape("columns", needs, read, (*context, *taken, *["prompt"] * has_late_prompts), is_thumbs="label" in paths)
+    votes = tuple(paths[role][0].split(".")[0] for role in ("label", "vote", "score_a", "score_b") if role in paths)
+    optional, is_thumbs = (*context, *taken, *["prompt"] * has_late_prompts), "completion" in paths
+    return Shape(
+        "columns", needs, read, optional, is_thumbs, has_votes=bool(votes) or not is_thumbs, vote_columns=votes
+    )
 
 
 def _roles(given: Paths, columns: Collection[str]) -> list[str]:
@@ -86,8 +92,8 @@ def _read(
         prompt = "\n\n".join(part for part in parts if part.strip())
     elif has_late_prompts and reading.is_current():
         prompt = "" if row.get("prompt") is None else row["prompt"]
-    if "label" in paths:
-        vote = read_thumb(cells["label"], paths["label"][0], reading)
+    if "completion" in paths:
+        vote = read_thumb(cells["label"], paths["label"][0], reading) if "label" in paths else Vote.UP
         return [from_completion(prompt, cells["completion"], vote, cells, reading)]
     if "chosen" in paths:
         return [from_values(prompt, cells["chosen"], cells["rejected"], Vote.FIRST, cells, reading)]

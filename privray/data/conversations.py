@@ -105,6 +105,17 @@ def from_completion(prompt: Any, completion: Any, vote: Vote, row: Row, reading:
     return thumb(history, response, vote, plain=is_plain)
 
 
+def from_conversation(turns: Conversation, row: Row, reading: Reading) -> Outcome:
+    """Read a conversation with no vote. Every assistant turn after the first question is there to be learnt."""
+    roles = [role for role, _ in turns]
+    asked = roles.index("user") if "user" in roles else len(roles)
+    replies = [number for number in range(asked, len(roles)) if roles[number] == "assistant"]
+    if not replies:
+        return MISSING_RESPONSE
+    response = pack_chat(as_chat(turns[replies[0] : replies[-1] + 1]))
+    return thumb(in_context(turns[: replies[0]], (response,), row, reading), response, Vote.UP)
+
+
 def prompt_turns(value: Any, column: str) -> Conversation:
     """A prompt that stands alone: messages, an HH transcript or plain text."""
     if isinstance(value, list | dict):
@@ -249,13 +260,12 @@ def _said(turn: str) -> str:
 def _turns(transcript: str) -> Conversation:
     """Speakers alternate, so a marker out of turn is part of what the speaker said."""
     turns = []
-    rest, (role, ending), waiting = transcript[len(_HUMAN) :], ("user", _ASSISTANT), ("assistant", _HUMAN)
-    while True:
-        content, found, rest = rest.partition(ending)
-        turns.append((role, _said(content)))
-        if not found:
-            return tuple(turns)
+    start, (role, ending), waiting = len(_HUMAN), ("user", _ASSISTANT), ("assistant", _HUMAN)
+    while (end := transcript.find(ending, start)) >= 0:
+        turns.append((role, _said(transcript[start:end])))
+        start = end + len(ending)
         (role, ending), waiting = waiting, (role, ending)
+    return (*turns, (role, _said(transcript[start:])))
 
 
 def _from_shared_start(a: str, b: str) -> tuple[str, str, str]:

@@ -65,6 +65,18 @@ def _label_studio_votes(task: Row) -> list[Row]:
     return [shown | vote for vote in by_person.values()]
 
 
+def _is_label_studio_min(columns: Collection[str]) -> bool:
+    """Recognize its JSON-MIN export, which has a flat row for each annotation."""
+    return "annotation_id" in columns and "annotator" in columns and two_sides(dict.fromkeys(columns)) is not None
+
+
+def _label_studio_min_votes(row: Row) -> list[Row]:
+    results = (one for value in row.values() if isinstance(found := structured(value), list) for one in found)
+    winner = _selected({"result": [{"value": one} for one in results]})
+    plain = [value for value in row.values() if isinstance(value, str) and value in ("left", "right")]
+    return [with_usual_names(row, two_sides(row)) | {"winner": plain[0] if len(plain) == 1 else winner}]
+
+
 def _selected(annotation: Any) -> Any:
     # Only the `Pairwise` tag's result has this field.
     values = (field(field(one, "value"), "selected") for one in items(field(annotation, "result"), "result"))
@@ -232,6 +244,7 @@ class Export:
 
 EXPORTS = (
     Export("label-studio", _is_label_studio, _label_studio_votes, _LABEL_STUDIO_VOTER),
+    Export("label-studio-min", _is_label_studio_min, _label_studio_min_votes, "annotator"),
     Export("argilla", _is_argilla, _argilla_votes, _ARGILLA_VOTER),
     Export("open-webui", _is_open_webui, _open_webui_votes, _OPEN_WEBUI_VOTER),
 )

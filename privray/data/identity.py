@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from privray.data.cells import Row, at_path, label
 from privray.data.marks import bare
 from privray.data.pairs import NO_RESPONSE, Comparison, RowError
-from privray.data.turns import CALLS, TOOLS, Rich, map_strings, spoken
+from privray.data.turns import CALLS, TOOLS, Rich, map_strings, spoken, without_null_arguments
 
 _QUOTATION_MARKS = b"'\"`"
 _WIDE_QUOTATION_MARKS = re.compile("[«»‹›‘-‟′″´ʼ「」『』〝-〟]")
@@ -80,7 +80,16 @@ class Identity(NamedTuple):
     is_swapped: bool
 
 
+def as_known(comparison: Comparison) -> Comparison:
+    """Leave out null arguments, which one export of a call has and another lacks."""
+    prompt = tuple((role, without_null_arguments(said)) for role, said in comparison.prompt)
+    return Comparison(
+        prompt, without_null_arguments(comparison.first), without_null_arguments(comparison.second), comparison.plain
+    )
+
+
 def identify(comparison: Comparison) -> Identity:
+    comparison = as_known(comparison)
     turns = (_canonical(json.loads(said)) if role == TOOLS else _spelt_out(said) for role, said in comparison.prompt)
     prompt, responses = folded("\n".join(turns)), (comparison.first, comparison.second)
     whole = identify_folded(prompt, *(folded(bare(_spelt_out(response))) for response in responses))
@@ -143,6 +152,7 @@ def person_hashes(name: str) -> tuple[bytes, ...]:
 
 def first_text_hash(comparison: Comparison) -> tuple[bytes, bool]:
     """Hash a row as versions 1 and 2 of the index did, ignoring spacing alone. Also say if the responses swap."""
+    comparison = as_known(comparison)
     turns = [
         (role, _even_json(json.loads(content)) if role == TOOLS else _even(content))
         for role, content in comparison.prompt

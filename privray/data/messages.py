@@ -10,7 +10,7 @@ from typing import Any
 from privray.data.cells import field, is_blank, items, normal_name, numpy_list, structured, text
 from privray.data.pairs import BAD_CALL, NOT_TEXT, RowError, SkipRow
 from privray.data.reading import Reading
-from privray.data.turns import CALLS, REASONING, Chat, Conversation, as_json, as_turns, tool_call
+from privray.data.turns import CALLS, REASONING, Chat, Conversation, as_json, as_turns, tool_call, without_nulls
 
 _ROLES = {
     **dict.fromkeys(["user", "human", "prompter"], "user"),
@@ -23,6 +23,8 @@ _CONTENT, _REASONING = ("content", "value", "text"), (REASONING, "reasoning", "t
 _KNOWN = {"role", "from", *_CONTENT, *_REASONING, CALLS, "function_call", "tool_call_id"}
 MEDIA = ("images", "image", "videos", "video", "audios", "audio", "rejected_images", "attachments")
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+_WEIGHTS = ("weight", "loss_weight", "loss", "train")
+UNWEIGHTED = "a turn is marked to carry no loss, but is scored like any other if it is part of a response"
 OTHER_KEYS = "keys inside messages, other than the role, the text, the reasoning and tool calls, were left out"
 
 
@@ -44,7 +46,7 @@ def _message(turn: Any, column: str, reading: Reading) -> dict[str, Any]:
     if role in ("tool", "call") and not reading.is_current():
         raise SkipRow(NOT_TEXT)
     if role == "call":
-        return {"role": "assistant", "content": "", CALLS: _calls(content), "joins": True}
+        return {"role": "assistant", "content": "", CALLS: _calls(content, reading), "joins": True}
     if role == "tool" and content is not None and not isinstance(content, str) and not _are_parts(content):
         content = as_json(content)
     said = _from_parts(content, column, reading) if isinstance(content, list) else {"content": text(content, column)}
@@ -66,7 +68,7 @@ def _extras(turn: dict[str, Any], role: str, column: str, reading: Reading) -> d
         raise SkipRow(NOT_TEXT)
     if calls := given.get(CALLS) or given.get("function_call"):
         if reading.is_current():
-            extras[CALLS] = _calls(calls)
+            extras[CALLS] = _calls(calls, reading)
         elif CALLS in given:
             raise SkipRow(NOT_TEXT)
     thought = _first(given, _REASONING)
@@ -74,6 +76,8 @@ def _extras(turn: dict[str, Any], role: str, column: str, reading: Reading) -> d
         extras[REASONING] = text(thought, column)
     if role == "tool" and "tool_call_id" in given:
         extras["answers"] = given["tool_call_id"]
+    if role == "assistant" and any(field(turn, name) in (0, "0") for name in _WEIGHTS):
+        reading.notices.add(UNWEIGHTED)
     if (thought and REASONING not in extras) or not _KNOWN.issuperset(given):
         reading.notices.add(OTHER_KEYS)
     return extras
@@ -97,7 +101,7 @@ def _from_parts(parts: list[Any], column: str, reading: Reading) -> dict[str, An
         elif not reading.is_current():
             raise SkipRow(NOT_TEXT)
         elif kind in ("tool_use", "tool_call"):
-            calls += _calls(field(part, "value") or part)
+            calls += _calls(field(part, "value") or part, reading)
         elif (is_text or kind in _REASONING) and isinstance(said := _first(part, _CONTENT + _REASONING), str):
             (texts if is_text else thoughts).append(said)
         else:
@@ -114,12 +118,15 @@ def _separated(texts: list[str]) -> str:
     return "".join(gap + said for gap, said in zip(gaps, texts, strict=True))
 
 
-def _calls(value: Any) -> list[dict[str, Any]]:
+def _calls(value: Any, reading: Reading) -> list[dict[str, Any]]:
     value, calls = structured(value), []
     for call in map(structured, value if isinstance(value, list) else [value]):
         function = field(call, "function") or call
         name, given = field(function, "name"), _first(function, ("arguments", "parameters", "input"))
-        arguments = {} if is_blank(given) else _without_nulls(structured(given))
+        arguments = {} if is_blank(given) else structured(given)
+        # Parquet gives each object the keys of all the others, the other response's among them. It pads no string.
+        if reading.first_formats or not isinstance(given, str):
+            arguments = without_nulls(arguments)
         if not isinstance(name, str) or not isinstance(arguments, dict):
             raise SkipRow(BAD_CALL)
         calls.append(tool_call(name, arguments) | {"id": field(call, "id")})
@@ -142,16 +149,9 @@ def _tidied(chat: Chat) -> Chat:
     return tidy
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others, the other response's among them."""
-    if isinstance(value, dict):
-        return {str(key): _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
 def tool_schemas(value: Any) -> str:
     """Give the tools as JSON, in the form that chat templates take."""
-    tools = [_without_nulls(structured(tool)) for tool in items(value, "tools")]
+    tools = [without_nulls(structured(tool)) for tool in items(value, "tools")]
     if not all(isinstance(tool, dict) for tool in tools):
         raise RowError("'tools' should be a list of JSON schemas")
     return as_json([{"type": "function", "function": tool} if "name" in tool else tool for tool in tools])
@@ -179,5 +179,5 @@ def from_printed_list(value: Any) -> Any:
     if isinstance(turns := numpy_list(value), list) and _are_messages(turns):
         return turns
     raise RowError(
-        "a cell holds messages that Python printed, and they are cut short or contain arrays; save the data as JSONL"
+        "a cell holds messages that Python printed, and they are cut short, too many or in arrays; save it as JSONL"
     )

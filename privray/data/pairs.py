@@ -1,7 +1,7 @@
 """What every reader turns a row into: a comparison, which is only text, and apart from it a vote."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from privray.data.turns import CALLS, MARK, REASONING, TOOLS, Chat, Conversation, Rich, as_chat, response_chat
 
@@ -9,6 +9,8 @@ from privray.data.turns import CALLS, MARK, REASONING, TOOLS, Chat, Conversation
 NO_RESPONSE = MARK
 # In a layout, this comes between the prompt's turns and a response's.
 REPLY = "reply"
+# In a layout, this marks a turn that has text beside its calls.
+TEXT = "text"
 
 
 class Vote(IntEnum):
@@ -56,10 +58,11 @@ class Comparison(NamedTuple):
 
 
 def _layout(chat: Chat) -> tuple[str, ...]:
-    return tuple(
-        "+".join([said["role"], *{REASONING}.intersection(said), *[CALLS] * min(2, len(said.get(CALLS, ())))])
-        for said in chat
-    )
+    def parts(said: dict[str, Any]) -> list[str]:
+        calls = [CALLS] * min(2, len(said.get(CALLS, ())))
+        return [said["role"], *{REASONING}.intersection(said), *calls, *([TEXT] if calls and said["content"] else [])]
+
+    return tuple("+".join(parts(said)) for said in chat)
 
 
 class Skip(NamedTuple):

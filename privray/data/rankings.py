@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from privray.data.cells import field, items, number
+from privray.data.files.limits import MAX_FROM_ONE_ROW, TOO_MUCH_FROM_ONE_ROW
 from privray.data.messages import messages
 from privray.data.pairs import (
     EQUAL_RESPONSES,
     Conversation,
     Outcome,
+    RowError,
     Skip,
     Vote,
     compare,
@@ -29,8 +31,14 @@ def from_ranking(prompt: Conversation, candidates: list[tuple[str, float | None]
     rated = [(response, score) for response, score in candidates if score is not None]
     if len(rated) < 2:
         return TOO_FEW_RATED
-    salt = repr(prompt)
-    rated.sort(key=lambda candidate: hashlib.sha256((salt + repr(candidate[0])).encode()).digest())
+    salted = hashlib.sha256(repr(prompt).encode())
+
+    def hashed(candidate: tuple[str, float]) -> bytes:
+        own = salted.copy()
+        own.update(repr(candidate[0]).encode())
+        return own.digest()
+
+    rated.sort(key=hashed)
     a, score_a = rated[0]
     for b, score_b in rated[1:]:
         if b.strip() != a.strip():
@@ -42,12 +50,16 @@ def from_ranking(prompt: Conversation, candidates: list[tuple[str, float | None]
 def from_tree(root: Any) -> Iterator[Outcome]:
     """Take one pair from each set of ranked assistant replies in an OpenAssistant tree."""
     waiting: list[tuple[Conversation, Any]] = [((), root)]
+    characters = 0
     while waiting:
         before, node = waiting.pop()
         history = (*before, _said(node, "prompt"))
         replies = [reply for reply in items(field(node, "replies"), "replies") if not field(reply, "deleted")]
         waiting.extend((history, reply) for reply in replies)
         if history[-1][0] == "user" and len(replies) > 1:
+            characters += sum(len(said) for _, said in history)
+            if characters > MAX_FROM_ONE_ROW:
+                raise RowError(TOO_MUCH_FROM_ONE_ROW)
             ranks = [(_said(reply, "replies")[1], number(field(reply, "rank"), "rank")) for reply in replies]
             yield from_ranking(history, [(said, None if rank is None else -rank) for said, rank in ranks])
 

@@ -1,5 +1,6 @@
 """Read a shard's comparisons: one shape for the whole input, and a clear error for a row that breaks it."""
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,8 +11,8 @@ from typing import Any, NamedTuple
 from privray.data.cells import Row, at_path, is_blank, label, text
 from privray.data.columns import NO_PROMPT, Paths, mapped_shape, normal_path, parse_columns
 from privray.data.exports import Export, export_of
-from privray.data.files.limits import TOO_DEEP
-from privray.data.files.places import Place, bad_row, guarded_listing, listing
+from privray.data.files.limits import MAX_FROM_ONE_ROW, TOO_DEEP, TOO_MUCH_FROM_ONE_ROW
+from privray.data.files.places import Place, UnknownColumnsError, bad_row, guarded_listing, listing
 from privray.data.files.sources import Shard
 from privray.data.identity import Alias, Forgotten, alias_of
 from privray.data.marks import trimmed
@@ -37,8 +38,13 @@ _PART_OF_AN_EXAMPLE = {
     *("system", "system_prompt", "system_message", "tools", "rejected_tools", "functions", "image_url", "images"),
     *("reasoning", "reasoning_content", "chosen_reasoning", "rejected_reasoning", "thinking", "tool_calls"),
 }
+_NUMBERED_RESPONSE = re.compile(r"(answer|response|completion|output|reply|generation)_?[\da-e]")
 _LOOK_AHEAD = 1000
 _shape_of = lru_cache(maxsize=256)(shape_of)
+
+
+class _UnknownShapeError(RowError):
+    pass
 
 
 class Entry(NamedTuple):
@@ -108,6 +114,8 @@ class Reader:
                 for vote in reader.export.votes(row)[:1] if reader.export else [row]:
                     reader._adopt(vote, (later for _, _, later in islice(rows, _LOOK_AHEAD)))
                     return reader
+            except _UnknownShapeError as error:
+                raise UnknownColumnsError(bad_row(file, place, str(error))) from None
             except RowError as error:
                 raise bad_row(file, place, str(error)) from None
         raise InputError(f"{files[0].uri} is empty: it has no {'votes' if reader.export else 'rows'}")
@@ -143,7 +151,9 @@ class Reader:
             entries: list[Entry] = []
             try:
                 for row in self._votes(record) if self.export else (record,):
-                    if (names := tuple(row)) != seen:
+                    if (names := tuple(row)) != seen and (unrated := self.shape.missing_votes(names)):
+                        names = tuple(row := row | dict.fromkeys(unrated))
+                    if names != seen:
                         self._require_same_shape(names)
                         self.columns.update(dict.fromkeys(seen := names))
                         overlooked = [name for name in self.unused(names) if name in _PART_OF_AN_EXAMPLE]
@@ -153,6 +163,8 @@ class Reader:
                     if overlooked:
                         reading.notices.update(_unused_text(row, overlooked))
                     entries += self._entries(place, row, reading)
+                    if len(entries) > 1 and len(entries) * _characters(entries[-1].outcome) > MAX_FROM_ONE_ROW:
+                        raise RowError(TOO_MUCH_FROM_ONE_ROW)
             except RowError as error:
                 raise bad_row(shard, place, str(error)) from None
             except RecursionError:
@@ -215,6 +227,13 @@ class Reader:
             return list(self.shape.read(row, reading)) or ([TOO_FEW_RATED] if self.one_pair_a_row else [])
         except SkipRow as skipped:
             return [skipped.skip]
+        except RowError:
+            for name, *_ in self.shape.needs:
+                if not self.mapping and name in ("chosen", "rejected") and _is_list_of_text(row[name]):
+                    raise RowError(
+                        f"{name!r} holds a list of texts; pick one, as in --columns chosen=chosen.0,rejected=rejected.0"
+                    ) from None
+            raise
 
     def _legacy(self, row: Row) -> Outcome:
         try:
@@ -255,24 +274,41 @@ class Reader:
         return self._has_shape(names) or export_of(names) is not None
 
     def _adopt(self, row: Row, later: Iterator[Row]) -> None:
-        shape = mapped_shape(self.mapping, row) if self.mapping else shape_of(row)
-        if shape is None or shape.missing(row):
-            near = shape or nearest_shape(row)
-            cause = f"there is no column {listing(near.missing(row))}" if near else "not a known shape"
-            raise RowError(f"{cause}; its columns are {guarded_listing(row)}; map them with --columns")
+        if (shape := self._shape_for(row)) is None or not shape.has_votes:
+            # The first rows may be those that nobody rated.
+            rated = (own for own in map(self._shape_for, later) if own and own.has_votes and own.missing_votes(row))
+            if found := next(rated, None):
+                shape, row = found, row | dict.fromkeys(found.missing_votes(row))
+        if shape is None:
+            raise _UnknownShapeError(self._why_unknown(row))
         for path in (self.id_column, self.annotator_column):
             if path and not any(name in row for name in _names(path)):
                 raise RowError(f"there is no column {path!r}; its columns are {listing(row)}")
-        self.shape = refine(shape, row)
+        self.shape = shape
         if self.mapping and "prompt" not in {*self.mapping, *row} and any("prompt" in one for one in later):
             self.shape = mapped_shape(self.mapping, row, has_late_prompts=True)
-        has_votes = shape.is_thumbs or {"winner", "choice"} & set(row) or "vote" in (self.mapping or {})
+        is_rated = shape.is_thumbs and shape.has_votes
+        has_votes = is_rated or {"winner", "choice"} & set(row) or "vote" in (self.mapping or {})
         if self.reading.vote_values and self.reading.good_from is not None:
             raise RowError("give --vote-values or --good-from, not both")
         if self.reading.vote_values and not has_votes:
             raise RowError("--vote-values has no vote column to apply to; name one with --columns vote=COLUMN")
-        if self.reading.good_from is not None and not shape.is_thumbs:
-            raise RowError("--good-from is for one rated response a row, but these rows compare responses")
+        if self.reading.good_from is not None and not is_rated:
+            but = "compare responses" if shape.has_votes else "have no rating; name one with --columns label=COLUMN"
+            raise RowError(f"--good-from is for one rated response a row, but these rows {but}")
+
+    def _shape_for(self, row: Row) -> Shape | None:
+        shape = mapped_shape(self.mapping, row) if self.mapping else shape_of(row)
+        return None if shape is None or shape.missing(row) else refine(shape, row)
+
+    def _why_unknown(self, row: Row) -> str:
+        if self.export and not self.mapping and sum(bool(_NUMBERED_RESPONSE.fullmatch(name)) for name in row) > 2:
+            return "only two responses are read from an export, and this has more; give each judged pair a row"
+        near, cause = mapped_shape(self.mapping, row) if self.mapping else nearest_shape(row), "not a known shape"
+        if near:
+            whose = "" if self.mapping else f", which the nearest shape, {near.name}, has"
+            cause = f"there is no column {listing(near.missing(row))}{whose}"
+        return f"{cause}; its columns are {guarded_listing(row)}; map them with --columns"
 
     def _require_no_other_prompt(self, row: Row) -> None:
         """Refuse to take the prompt from the responses' common start, if a column may hold it."""
@@ -280,7 +316,7 @@ class Reader:
             return
         unused, is_confirmed = self.unused(row), self.mapping == {"chosen": ["chosen"]}
         likely = [name for name in unused if name in _PROMPT_NAMES and is_given(row[name])]
-        if possible := likely or [name for name in unused if not is_confirmed and _holds_prose(row[name])]:
+        if possible := likely or [name for name in unused if not is_confirmed and holds_prose(row[name])]:
             raise RowError(
                 f"there is no prompt column, and {listing(possible)} would go unused; give --columns "
                 f"prompt={listing(possible[:1]).strip(chr(39))}, or prompt=none if the responses hold the prompt"
@@ -289,14 +325,24 @@ class Reader:
     def _require_same_shape(self, columns: tuple[str, ...]) -> None:
         other = None if self.mapping else _shape_of(columns)
         missing = self.shape.missing(columns)
-        if missing and (other is None or other is IMPLICIT):
+        if missing and (other is None or other is IMPLICIT or not other.has_votes):
             raise RowError(f"there is no column {listing(missing)}, which earlier rows have")
-        if other and not (other is IMPLICIT and self.shape.name == HH.name):
+        if other and other.needs != self.shape.needs:
             self._require_name(other)
 
     def _require_name(self, other: Shape) -> None:
         if other.name != self.shape.name:
             raise RowError(f"mixed shapes: this row is {other.name}, but the first is {self.shape.name}")
+
+
+def _characters(outcome: Outcome) -> int:
+    if isinstance(outcome, Skip):
+        return 0
+    return sum(len(said) for _, said in outcome[0].prompt) + sum(map(len, outcome[0].responses))
+
+
+def _is_list_of_text(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, str) for item in value)
 
 
 def _names(path: str) -> tuple[str, str]:
@@ -324,10 +370,10 @@ def _unused_text(row: Row, columns: list[str]) -> list[str]:
     ]
 
 
-def _holds_prose(value: Any) -> bool:
+def holds_prose(value: Any) -> bool:
     """Several words, or a script that is written with no spaces."""
     if isinstance(value, dict | list):
-        return any(map(_holds_prose, value.values() if isinstance(value, dict) else value))
+        return any(map(holds_prose, value.values() if isinstance(value, dict) else value))
     if not isinstance(value, str):
         return False
     return sum(any(map(str.isalpha, word)) for word in value.split()) > 1 or max(value, default="") >= "\u0e00"

@@ -18,6 +18,8 @@ class Reading:
     vote_values: VoteValues = field(default_factory=dict)
     good_from: float | None = None
     legacy: bool = False
+    # A run that began in the first formats goes on with the text that it had.
+    first_formats: bool = False
     differs_from_legacy: bool = False
     is_prompt_implicit: bool = False
     notices: set[str] = field(default_factory=set)

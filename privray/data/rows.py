@@ -1,5 +1,6 @@
 """Stream a shard's rows as dictionaries, with each value exactly as the file has it."""
 
+import gzip
 import zlib
 from collections.abc import Iterator
 from functools import lru_cache
@@ -34,7 +35,7 @@ def read_rows(shard: Shard, is_header: HeaderTest, usual: list[str] | None = Non
                 if names is None:
                     raise bad_row(shard, place, "two columns have the same name but for case or spacing")
                 yield place, dict(zip(names, row.values(), strict=True))
-    except (EOFError, zlib.error):
+    except (EOFError, zlib.error, gzip.BadGzipFile):
         raise InputError(f"{shard.uri} is a cut-off or damaged gzip file") from None
     except OSError as error:
         raise InputError(f"{shard.uri} cannot be read: {error.strerror or type(error).__name__}") from None

@@ -18,10 +18,20 @@ from privray.data.cells import label
 from privray.data.files.limits import MAX_ROW_BYTES, TOO_LARGE
 from privray.data.files.places import bad_row, listing
 from privray.data.files.sources import Shard, split
-from privray.data.identity import alias_of, as_number, folded, identify, identify_folded, name_hash, plain_name, words
+from privray.data.identity import (
+    alias_of,
+    as_known,
+    as_number,
+    folded,
+    identify,
+    identify_folded,
+    name_hash,
+    plain_name,
+    words,
+)
 from privray.data.marks import bare, marks_of
 from privray.data.pair_files import part_files, read_parquet, read_part
-from privray.data.pairs import BROKEN_UNICODE, EMPTY_PROMPT, Comparison, Skip, Vote
+from privray.data.pairs import BROKEN_UNICODE, EMPTY_PROMPT, MISSING_RESPONSE, Comparison, Skip, Vote
 from privray.data.quotations import LONG_RESPONSE, QUOTES, exchange, holds, needles_of
 from privray.data.reader import TIES_DROPPED, Entry, Reader
 from privray.data.snapshot import BUCKETS, HASHES, INDEX, KEYS, MESSAGES, TEXT, TRAITS, Snapshot, TextFile, bucket_of
@@ -49,6 +59,7 @@ def take_snapshot(files: list[Shard], reader: Reader, folder: Path) -> Snapshot:
     on_ray = size > DIRECT_BYTES and len(shards) > 1
     snapshot = _join(map_shards(partial(_scan_shard, reader, folder), list(enumerate(shards)), on_ray=on_ray))
     snapshot.on_ray, snapshot.forgotten, snapshot.is_thumbs = on_ray, reader.forgotten, reader.shape.is_thumbs
+    snapshot.has_votes = reader.shape.has_votes
     _merge_spellings(snapshot)
     _require_usable(snapshot, reader, files[0].uri + (f" and {len(files) - 1} more" if len(files) > 1 else ""))
     return snapshot
@@ -77,6 +88,8 @@ def _require_usable(snapshot: Snapshot, reader: Reader, where: str) -> None:
     if not len(snapshot.index):
         reasons = "; ".join(f"{count} because {reason}" for reason, count in snapshot.skipped.items())
         raise InputError(f"{where} has no usable comparison" + (f": skipped {reasons}" if reasons else ""))
+    if snapshot.skipped[MISSING_RESPONSE.reason] > len(snapshot.index) and not reader.reading.first_formats:
+        raise InputError(f"{where}: in most rows a response is missing or empty; mend the export, or remove those rows")
     if len(snapshot.numbers_for_down) > 1:
         raise InputError(
             f"{where} has ratings of both -1 and 0, so say what 0 means: neutral with --vote-values "
@@ -248,7 +261,7 @@ class _Buffer:
         asked, a, b = heard[-1].strip(), a.strip(), b.strip()
         self.hashes += hashlib.sha256(text).digest()[:16] + exchange(asked, a) + exchange(asked, b) + annotator
         self.traits += _pack_traits(
-            *_checksums(text),
+            *_checksums(_joined(as_known(comparison)) if is_rich else text),
             _echo(asked, a),
             _echo(asked, b),
             *marks_of(first),

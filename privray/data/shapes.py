@@ -1,7 +1,8 @@
-"""The layouts of preference data that need no flags, each a function from a row to comparisons."""
+"""The layouts of data that need no flags, each a function from a row to comparisons."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from privray.data.cells import Row, field, is_blank, items, label, number, structured, text
@@ -9,6 +10,7 @@ from privray.data.conversations import (
     CONTEXT,
     diverging,
     from_completion,
+    from_conversation,
     from_values,
     in_context,
     is_transcript,
@@ -24,18 +26,34 @@ _ONE_HOT = ("winner_model_a", "winner_model_b", "winner_a", "winner_b", "winner_
 _WINNER = ("winner", *_ONE_HOT)
 _PROMPT = ("prompt", "question", "instruction")
 _COMPLETION = ("completion", "response", "answer")
+_ASKED = (*_PROMPT, "messages", "query")
+_CONVERSATION = ("messages", "conversations", "conversation")
 _LABEL = ("label", "rating", "thumb", "thumbs", "stars", "kto_tag")
 
 
 @dataclass(frozen=True)
 class Shape:
-    """`needs` has one entry for each required column: the names that it may go by."""
+    """`needs` has one entry for each required column: the names that it may go by.
+
+    A conversation with no vote is held as a thumb that is up, so such a shape `is_thumbs` too.
+    """
 
     name: str
     needs: tuple[tuple[str, ...], ...]
     read: Callable[[Row, Reading], Iterable[Outcome]]
     optional: tuple[str, ...] = ()
     is_thumbs: bool = False
+    has_votes: bool = True
+    vote_columns: tuple[str, ...] = ("label", "winner", "choice", "kto_tag")
+
+    @property
+    def feedback(self) -> str:
+        return "conversations" if not self.has_votes else "thumbs" if self.is_thumbs else "pairs"
+
+    def missing_votes(self, columns: Collection[str]) -> list[str]:
+        """Name the vote columns that a row lacks, if it lacks nothing else. Such a row was not rated."""
+        missing = self.missing(columns)
+        return missing if set(missing) <= set(self.vote_columns) else []
 
     def missing(self, columns: Collection[str]) -> list[str]:
         return [names[0] for names in self.needs if not any(name in columns for name in names)]
@@ -110,6 +128,16 @@ def _rated_conversation(row: Row, reading: Reading) -> Iterable[Outcome]:
     return [from_completion(None, items(row[said], said), vote, row, reading)]
 
 
+def _conversation(row: Row, reading: Reading) -> Iterable[Outcome]:
+    said = _any_of(row, _CONVERSATION)
+    return [from_conversation(messages(items(row[said], said), said, reading), row, reading)]
+
+
+def _prompt_and_completion(row: Row, reading: Reading) -> Iterable[Outcome]:
+    prompt = _given(row[_any_of(row, _ASKED)])
+    return [from_completion(prompt, row[_any_of(row, _COMPLETION)], Vote.UP, row, reading)]
+
+
 def _without(row: Row, *names: str) -> Row:
     return {name: value for name, value in row.items() if name not in names}
 
@@ -138,9 +166,9 @@ def _alpaca(row: Row, reading: Reading) -> Iterable[Outcome]:
     return [from_values(history, row["chosen"], row["rejected"], Vote.FIRST, _without(row, "history"), reading)]
 
 
-def _alpaca_rated(row: Row, reading: Reading) -> Iterable[Outcome]:
+def _alpaca_output(row: Row, reading: Reading) -> Iterable[Outcome]:
     history = [{"role": role, "content": content} for role, content in alpaca_prompt(row)]
-    vote = read_thumb(row["kto_tag"], "kto_tag", reading)
+    vote = read_thumb(row["kto_tag"], "kto_tag", reading) if "kto_tag" in row else Vote.UP
     return [from_completion(history, row["output"], vote, _without(row, "history"), reading)]
 
 
@@ -151,7 +179,7 @@ def _two_conversations(row: Row, reading: Reading) -> Iterable[Outcome]:
 
 def _alpaca_ranked(row: Row, _: Reading) -> Iterable[Outcome]:
     if not isinstance(structured(row["output"]), list):
-        raise RowError("'output' is one response, not a ranked list, so this is not preference data")
+        raise RowError("'output' is one response here, but a ranked list in the first row")
     ranked = enumerate(items(row["output"], "output"))
     return [from_ranking(alpaca_prompt(row), [(text(said, "output"), -rank) for rank, said in ranked])]
 
@@ -260,6 +288,9 @@ _BUT_SYSTEM = CONTEXT[1:]
 IMPLICIT = Shape("trl-implicit-prompt", _PAIR, _trl, CONTEXT)
 HH = Shape("hh", _PAIR, _trl, CONTEXT)
 
+_ALPACA_RANKED = Shape("alpaca-ranked", (("instruction",), ("output",)), _alpaca_ranked, _ALPACA_EXTRAS)
+_unvoted = partial(Shape, optional=CONTEXT, is_thumbs=True, has_votes=False)
+_ALPACA_OUTPUT = _unvoted("alpaca-output", _ALPACA_RANKED.needs, _alpaca_output, optional=("input", *CONTEXT))
 # The first that fits wins, so shapes that need more come before those that need less.
 SHAPES = (
     Shape("trl", (("prompt",), *_PAIR), _trl, CONTEXT),
@@ -275,12 +306,14 @@ SHAPES = (
     Shape("openai", (("input",), ("preferred_output",), ("non_preferred_output",)), _openai, _BUT_SYSTEM),
     Shape("ultrafeedback", (("instruction", "prompt"), ("completions",)), _ultrafeedback),
     Shape("two-conversations", (("chosen_messages",), ("rejected_messages",)), _two_conversations, CONTEXT),
-    Shape("alpaca-rated", (("instruction",), ("output",), ("kto_tag",)), _alpaca_rated, ("input", *CONTEXT), True),
-    Shape("alpaca-ranked", (("instruction",), ("output",)), _alpaca_ranked, _ALPACA_EXTRAS),
+    Shape("alpaca-rated", (("instruction",), ("output",), ("kto_tag",)), _alpaca_output, ("input", *CONTEXT), True),
+    _ALPACA_RANKED,
     Shape("oasst", (("message_tree_id",), ("prompt",)), _oasst),
     Shape("ms-swift-query", (("query",), ("response",), ("rejected_response",)), _swift_query, CONTEXT),
     Shape("thumbs", ((*_PROMPT, "messages"), _COMPLETION, _LABEL), _thumbs, CONTEXT, is_thumbs=True),
     Shape("rated-conversations", (("messages", "conversations"), _LABEL), _rated_conversation, CONTEXT, is_thumbs=True),
+    _unvoted("prompt-completion", (_ASKED, _COMPLETION), _prompt_and_completion),
+    _unvoted("conversations", (_CONVERSATION,), _conversation),
 )
 
 
@@ -289,12 +322,20 @@ def shape_of(columns: Collection[str]) -> Shape | None:
 
 
 def refine(shape: Shape, row: Row) -> Shape:
-    """HH has the same two columns as TRL's implicit prompt; only its text tells them apart."""
-    is_hh = shape is IMPLICIT and (is_transcript(row["chosen"]) or is_transcript(row["rejected"]))
-    return HH if is_hh else shape
+    """Tell apart by their values the shapes that have the same columns."""
+    if shape is IMPLICIT and (is_transcript(row["chosen"]) or is_transcript(row["rejected"])):
+        return HH
+    if shape is _ALPACA_RANKED:
+        ranked = structured(row["output"])
+        if not (isinstance(ranked, list) and all(isinstance(said, str) for said in ranked)):
+            return _ALPACA_OUTPUT
+    return shape
 
 
 def nearest_shape(columns: Collection[str]) -> Shape | None:
-    """The shape that these columns come closest to, if they have at least half of one."""
-    best = max(SHAPES, key=lambda shape: 1 - len(shape.missing(columns)) / len(shape.needs))
+    """Find the shape with votes that these columns come closest to, if they have at least half of one."""
+    best = max(
+        (shape for shape in SHAPES if shape.has_votes and shape.missing(columns)),
+        key=lambda shape: (1 - len(shape.missing(columns)) / len(shape.needs), len(shape.needs)),
+    )
     return best if 2 * len(best.missing(columns)) <= len(best.needs) else None

@@ -20,14 +20,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from privray.data.identity import Alias, Forgotten, question_keys
+from privray.data.pairs import Comparison
 from privray.data.quotations import NEEDLE, QUOTES, Finder, needle_keys
 from privray.data.reader import TRIMMED
+from privray.data.turns import restored
 from privray.runtime.locations import open_in_parts
 
 Mask = NDArray[np.bool_]
 Keys = NDArray[np.uint64]
 
 BUCKETS = 256
+# What needs a model's tokens is judged before the charge on this many pairs.
+SAMPLED_PAIRS = 2000
 _MOST_THREADS = 4
 _DIGEST = re.compile("[0-9a-f]{64}")
 
@@ -120,6 +124,7 @@ class Snapshot:
     ignored_files: list[str] = field(default_factory=list)
 
     is_thumbs: bool = False
+    has_votes: bool = True
     lacks_ties: bool = False
     forgotten: Forgotten = field(default_factory=Forgotten)
     on_ray: bool = False
@@ -252,3 +257,13 @@ def load_text(files: list[TextFile], buckets: range, positions: NDArray[np.int64
             batches += [reader.get_batch(bucket) for bucket in buckets]
         held.append(file.start + np.arange(file.bucket_edges[buckets.start], file.bucket_edges[buckets.stop]))
     return pa.Table.from_batches(batches, TEXT).take(np.searchsorted(np.concatenate(held), positions))
+
+
+def sample_of(snapshot: Snapshot, rows: Mask, most: int) -> Iterator[Comparison]:
+    """Yield up to `most` of these rows. They have the lowest hashes, so no vote or file order chose them."""
+    positions = np.flatnonzero(rows)
+    positions = positions[np.argsort(snapshot.index["high"][positions], kind="stable")[:most]]
+    buckets = range(int(bucket_of(snapshot.index[positions[-1:]])[0]) + 1)
+    for row in load_text(snapshot.files, buckets, positions).to_pylist():
+        prompt = tuple((turn["role"], restored(turn["content"])) for turn in row["prompt"])
+        yield Comparison(prompt, restored(row["first"]), restored(row["second"]), False)

@@ -105,6 +105,21 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def without_null_arguments(content: str) -> str:
+    if not isinstance(content, Rich) or "null" not in content:
+        return content
+    chat = content.chat
+    for function in (call["function"] for said in chat for call in said.get(CALLS, ())):
+        function["arguments"] = as_json(without_nulls(json.loads(function["arguments"])))
+    return pack_chat(chat)
+
+
 def map_text(content: str, change: Callable[[str], str]) -> str:
     """Change the text, the reasoning and the calls' arguments."""
     if not isinstance(content, Rich):

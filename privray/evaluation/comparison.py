@@ -45,13 +45,22 @@ class Measured:
 
 def perplexity_ratio(own: Values, base: Values, tokens: Values) -> dict[str, Any]:
     """A model's perplexity on both responses, over its base's. Above 1, it has lost fluency on such text."""
-    lost, counts = (base - own).sum(axis=1), tokens.sum(axis=1)
+    ratio, interval = per_token("lost", base - own, tokens).values()
+    return {
+        "perplexity_ratio": float(np.exp(ratio)),
+        "perplexity_ratio_interval": interval and np.exp(interval).tolist(),
+    }
+
+
+def per_token(name: str, nats: Values, tokens: Values) -> dict[str, Any]:
+    """Give the nats a token over all the examples, with an interval that resamples whole examples."""
+    sums, counts = nats.sum(axis=1), tokens.sum(axis=1)
 
     def ratio(rows: Any) -> float:
-        return float(np.exp(lost[rows].sum() / counts[rows].sum()))
+        return float(sums[rows].sum() / counts[rows].sum())
 
-    interval = middle_range(resampled(ratio, len(lost))) if len(lost) > 1 else None
-    return {"perplexity_ratio": ratio(slice(None)), "perplexity_ratio_interval": interval}
+    interval = middle_range(resampled(ratio, len(sums))) if len(sums) > 1 else None
+    return {name: ratio(slice(None)), f"{name}_interval": interval}
 
 
 def longer_wins(sample: Sample, flip_probability: float) -> Measured:
@@ -62,11 +71,11 @@ def longer_wins(sample: Sample, flip_probability: float) -> Measured:
     return row
 
 
-def side_by_side(runs: list[Measured], baseline: Measured) -> dict[str, Any]:
+def side_by_side(runs: list[Measured], baseline: Measured | None) -> dict[str, Any]:
     """Each run is set against the first run, its own base and the baseline, on each share that both have."""
     bases = {run.base.label: run.base for run in runs if run.base}
     return {
-        "compared": [{"label": row.label, **row.figures} for row in (*runs, *bases.values(), baseline)],
+        "compared": [{"label": row.label, **row.figures} for row in (*runs, *bases.values(), baseline) if row],
         "differences": [
             difference
             for run in runs

@@ -23,23 +23,22 @@ from privray.runtime.storage import write_atomically
 
 # (round, the adapter) → the adapter after this silo's steps.
 Train = Callable[[int, NDArray[np.float32]], NDArray[np.float32]]
-POLL_SECONDS, _PATIENCE_SECONDS = 0.5, 900
+POLL_SECONDS, FIRST_PATIENCE_SECONDS, _PATIENCE_SECONDS = 0.5, 180, 900
 
 
 class _UnavailableError(PrivRayError):
     pass
 
 
-def _say_once(tried: RetryCallState) -> None:
-    if tried.attempt_number == 1:
-        say(f"Waiting for the coordinator, for up to {_PATIENCE_SECONDS // 60} minutes.")
-
-
 class Silo:
-    """A coordinator that has never answered is an error at once. One that has, before a restart too, is waited for."""
+    """It waits for the coordinator: briefly for one that may be starting, and longer for one that has answered."""
 
     def __init__(self, http: httpx.Client, token: str, *, is_rejoining: bool = False) -> None:
-        self._http, self._token, self._patience = http, token, _PATIENCE_SECONDS if is_rejoining else 0
+        self._http, self._token, self._patience = (
+            http,
+            token,
+            _PATIENCE_SECONDS if is_rejoining else FIRST_PATIENCE_SECONDS,
+        )
         try:
             found = self._call("GET", "terms").json()
             self.name, self.terms, self.is_done = found["silo"], Terms(**found["terms"]), found["is_done"]
@@ -100,10 +99,14 @@ class Silo:
             retry=retry_if_exception_type(_UnavailableError),
             stop=stop_after_delay(self._patience),
             wait=wait_random_exponential(0.1, max=5),
-            before_sleep=_say_once,
+            before_sleep=self._say_once,
             reraise=True,
         )
         return retrying(self._send, method, path, content)
+
+    def _say_once(self, tried: RetryCallState) -> None:
+        if tried.attempt_number == 1:
+            say(f"Waiting for the coordinator at {self._http.base_url}, for up to {self._patience // 60} minutes.")
 
     def _send(self, method: str, path: str, content: bytes | None) -> httpx.Response:
         headers, where = {"Authorization": f"Bearer {self._token}"}, f"the coordinator at {self._http.base_url}"

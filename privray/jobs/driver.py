@@ -43,7 +43,8 @@ def main() -> int:
     except (PrivRayError, OSError) as error:
         result = {"error": one_line(error), "exit_code": getattr(error, "exit_code", 1)}
     # A progress bar may have left its line open.
-    say(f"\n{RESULT}{json.dumps(result)}")
+    say("")
+    say(f"{RESULT}{json.dumps(result)}")
     return result.get("exit_code", 0)
 
 

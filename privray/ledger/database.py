@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sql
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
 from privray.ledger import migrations, tables
+from privray.runtime.console import say
 from privray.runtime.errors import InputError, PrivRayError, first_line
+
+_PATIENCE_SECONDS = 60
 
 
 class Database:
@@ -22,6 +25,8 @@ class Database:
         # Threads queue here in turn. SQLite's own waiting is a sleep and a retry, which starves some.
         self._writer = threading.Lock()
         with self._explained():
+            with self._engine.connect() as db:
+                _take_lock(db, write=False)
             _require_known(migrations.bring_up_to_date(self._engine, create))
 
     @property
@@ -32,6 +37,7 @@ class Database:
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[sql.Connection]:
         with self._writer if write else nullcontext(), self._explained(), self._engine.begin() as db:
+            _take_lock(db, write=write)
             if write:
                 # A later release may have upgraded the ledger since this process opened it.
                 _require_known(migrations.take_turn(db))
@@ -45,6 +51,26 @@ class Database:
             place = self._engine.url.render_as_string(hide_password=True)
             cause = first_line(getattr(error, "orig", None) or error)
             raise PrivRayError(f"the ledger at {place} cannot be used: {cause}") from None
+
+
+def _take_lock(db: sql.Connection, *, write: bool) -> None:
+    """Wait for SQLite's lock a moment at a time, since its own waiting is silent and ignores Ctrl-C."""
+    if db.dialect.name != "sqlite":
+        return
+    db.exec_driver_sql("PRAGMA busy_timeout = 1000")
+    try:
+        for seconds in range(1, _PATIENCE_SECONDS + 1):
+            try:
+                db.exec_driver_sql("BEGIN IMMEDIATE" if write else "PRAGMA schema_version").close()
+                return
+            except OperationalError as error:
+                if "locked" not in str(error.orig) or seconds == _PATIENCE_SECONDS:
+                    raise
+                if seconds == 2:
+                    say(f"Another process has locked the ledger. Waiting for up to {_PATIENCE_SECONDS} s.")
+    finally:
+        if not db.invalidated:
+            db.exec_driver_sql(f"PRAGMA busy_timeout = {1000 * _PATIENCE_SECONDS}")
 
 
 def _require_known(version: int) -> None:
@@ -67,4 +93,4 @@ def _engine(location: str, create: bool, pool: dict[str, Any]) -> sql.Engine:
             raise InputError(f"there is no ledger at {path}")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(mode=0o600)
-    return sql.create_engine(sql.URL.create("sqlite", database=str(path)), connect_args={"timeout": 60}, **pool)
+    return sql.create_engine(sql.URL.create("sqlite", database=str(path)), **pool)

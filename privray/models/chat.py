@@ -15,16 +15,25 @@ from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from privray.data.pairs import REPLY
+from privray.data.pairs import REPLY, TEXT
 from privray.data.turns import CALLS, REASONING, TOOLS, Chat, as_json, tool_call
-from privray.runtime.errors import InputError
+from privray.runtime.errors import InputError, first_line
 
 # Some templates write the date. With one date for all training, a resume or a repeat has the very same tokens.
 TRAINING_DATE = date(2025, 1, 1)
 THINK, END_THINK = "<think>", "</think>"
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _ASKED: Chat = [{"role": "user", "content": "?"}]
+_MOST_TURNS_TRIED = 64
 _OTHER_TEMPLATE = "give a --chat-template that has them"
+
+
+class _RefusedError(InputError):
+    """The template's own `reason` may quote the text, so it is shown only where that was made up."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class ChatLayout:
@@ -55,14 +64,14 @@ class ChatLayout:
             )
         except TemplateSyntaxError as error:
             raise InputError(f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
-        except (TemplateError, TypeError, ValueError):
+        except (TemplateError, TypeError, ValueError) as error:
             roles = [said["role"] for said in chat]
             if roles[:2] == ["system", "user"]:
                 # Some templates have no system role; its text then leads the first user turn.
                 merged = {"role": "user", "content": f"{chat[0]['content']}\n\n{chat[1]['content']}"}
                 return self.render([merged, *chat[2:]], tools, to_reply=to_reply, day=day)
             what = f"the turns {', '.join(roles)}" + (", or their tools" if tools else "")
-            raise InputError(f"the model's chat template refuses {what}") from None
+            raise _RefusedError(f"the model's chat template refuses {what}", first_line(error)) from None
 
     def around_question(self, prompt: Chat, tools: str | None) -> tuple[str, str]:
         """The prompt's text before its first turn that is not the system's, and after its last turn."""
@@ -79,22 +88,32 @@ class ChatLayout:
             before = [*prompt, *turns[:n]]
             if previous is not None:
                 so_far, opening = opening + pieces[-1], self.render(before, tools, to_reply=True)
-                is_kept = opening.startswith(so_far)
-                pieces.append(opening[len(so_far) :] if is_kept else self._since(before, len(prompt) + previous, tools))
+                if opening.startswith(so_far):
+                    pieces.append(opening[len(so_far) :])
+                else:
+                    pieces[-1:] = self._followed(pieces[-1], before, len(prompt) + previous, tools)
             pieces.append(
                 self._reply(before, tools, opening, turns[n]) + (self._added_ending if n == replies[-1] else "")
             )
         return pieces
 
-    def _since(self, chat: Chat, reply: int, tools: str | None) -> str:
+    def _followed(self, text: str, chat: Chat, reply: int, tools: str | None) -> list[str]:
+        """Give a reply's `text`, and what comes between it and the next reply."""
         marked = [*chat[:reply], {"role": "assistant", "content": self._marker}, *chat[reply + 1 :]]
         after = self.render(marked, tools, to_reply=True).rpartition(self._marker)[2]
-        return after.removeprefix(self._after_reply)
+        # Where only space follows a reply, it keeps the last one's ending, so that the model learns to stop.
+        if after.startswith(self._after_reply) or after[:1].isspace():
+            return [text, after.removeprefix(self._after_reply)]
+        # Some templates close the last reply with one token, and an earlier one with another.
+        return [text.removesuffix(self._after_reply), after]
 
     def _reply(self, before: Chat, tools: str | None, opening: str, said: dict[str, Any]) -> str:
         thought, answer = _thought_and_answer(said)
         inline = {**said, "content": f"{THINK}\n{thought}\n{END_THINK}\n\n{answer}", REASONING: None}
         is_thinking = opening.rstrip().endswith(THINK)
+        if is_thinking and not thought and answer.startswith(THINK) and CALLS not in said:
+            # The model was cut off inside the thought that its prompt opened.
+            return answer.removeprefix(THINK).lstrip() + self._after_reply
         for context, start in ((before, opening), (_ASKED, None)):
             given = tools if start else None
             start = start or self.render(context, to_reply=True)
@@ -120,15 +139,21 @@ class ChatLayout:
             tools, names = as_json([{"type": "function", "function": schema}]), names[1:]
             expected["probe_tool"] = "the tools"
         cut, chat = names.index(REPLY), []
+        # Each reply is laid out after all that comes before it, so a very long response is tried by its start.
+        while len(names) > cut + _MOST_TURNS_TRIED or not names[-1].startswith("assistant"):
+            names.pop()
         for n, (role, *parts) in enumerate(name.split("+") for name in names if name != REPLY):
             calls = {f"probe_{n}_{k}_": "tool calls" for k in range(parts.count(CALLS))}
-            said: dict[str, Any] = {"role": role, "content": f"probe_{n}_text"}
+            said: dict[str, Any] = {"role": role, "content": "" if calls and TEXT not in parts else f"probe_{n}_text"}
             said |= {REASONING: "?"} if REASONING in parts else {}
             said |= {CALLS: [tool_call(name, {}) for name in calls]} if calls else {}
             expected |= calls | ({said["content"]: "the tools' results"} if role == "tool" else {})
             chat.append(said)
-        opening = self.render(chat[:cut], tools, to_reply=True)
-        text = opening + "".join(self.response(chat[:cut], tools, opening, chat[cut:]))
+        try:
+            opening = self.render(chat[:cut], tools, to_reply=True)
+            text = opening + "".join(self.response(chat[:cut], tools, opening, chat[cut:]))
+        except _RefusedError as error:
+            raise InputError(f"{error}: {error.reason}") from None
         if lost := next((what for probe, what in expected.items() if probe not in text), None):
             raise InputError(f"the model's chat template leaves out {lost} that the data has; {_OTHER_TEMPLATE}")
 

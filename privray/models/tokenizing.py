@@ -82,8 +82,7 @@ class PairEncoder:
         if is_formatted := self._is_formatted(comparison.prompt):
             shown = self._formatted(comparison.prompt[0][1])
         sides = [
-            self._layout.response(prompt, tools, opening, response_chat(map_text(response, self._as_text)))
-            for response in comparison.responses
+            self._layout.response(prompt, tools, opening, self._turns(response)) for response in comparison.responses
         ]
         self.with_control_text += any(self._fence in text for pieces in ([shown], *sides) for text in pieces)
         asked, *whole = map(self._tokenize, [shown, *(shown + pieces[0] for pieces in sides)])
@@ -101,6 +100,21 @@ class PairEncoder:
                 start = self._shortened(start, len(asked) - cut, None if is_formatted else prompt, tools, room)
         responses, scored = zip(*(_joined(own, self.max_length - len(start)) for own in runs), strict=True)
         return TokenPair(np.array(start, np.int32), responses, None if all(map(np.all, scored)) else scored)
+
+    def alike_once_cut(self, sample: Sequence[Comparison], count: int) -> tuple[float, str]:
+        """Give the share of a `sample` of `count` pairs whose responses are cut to the same tokens, and a warning."""
+        # A cut response has half of `max_length` at least, and a character is at most four tokens.
+        start = self.max_length // 10
+        close = (one for one in sample if one.first[:start] == one.second[:start] and not one.is_thumb)
+        share = sum(np.array_equal(a, b) for a, b in (self.encode(one).responses for one in close)) / len(sample)
+        return share, (
+            f"{'About ' if len(sample) < count else ''}{round(share * count):,} of {count:,} pairs have two equal "
+            f"responses once they are cut to --max-length {self.max_length}, and teach nothing. Give a larger one."
+        )
+
+    def _turns(self, response: str) -> Chat:
+        """A turn has a token at least, so later ones than these would be cut off."""
+        return response_chat(map_text(response, self._as_text))[: self.max_length]
 
     def _prepared(self, prompt: Conversation) -> tuple[Chat, str | None]:
         tools, turns = split_tools(prompt)
@@ -142,7 +156,8 @@ class PairEncoder:
         before, after = self._layout.before_question, self._layout.after_question
         if prompt is not None:
             system = prompt[: next((n for n, said in enumerate(prompt) if said["role"] != "system"), 0)]
-            chats = [system + prompt[n:] for n, said in enumerate(prompt) if said["role"] == "user"] or [prompt]
+            starts = [n for n, said in enumerate(prompt) if said["role"] == "user"][-room:]
+            chats = [system + prompt[n:] for n in starts] or [prompt]
 
             def tokens_of(chat: Chat) -> list[int]:
                 own = self._tokenize(self._layout.render(chat, tools, to_reply=True))

@@ -49,6 +49,8 @@ class Objective:
     imitates_winner: bool = False
     # An example is one response, which wins against a reward of zero if its thumb is up.
     takes_thumbs: bool = False
+    # Without them, an example is a conversation, which is held as a thumb that is up.
+    takes_votes: bool = True
     # Rewards are measured from an estimate of the policy's KL from the reference.
     has_reference_point: bool = False
     # The correction for flips that suits it better than the method's own default.
@@ -145,6 +147,18 @@ OBJECTIVES = {
     # Its loss is bounded, so the unbiased one is too. And no finite margin is best, so h overstates the model's belief.
     "kto": Objective(loss=kto_loss, takes_thumbs=True, has_reference_point=True, correction="unbiased"),
 }
+
+
+# Supervised fine-tuning is no preference loss, so no correction for flips applies to it.
+SFT = "sft"
+FINE_TUNING = Objective(
+    loss=lambda h, beta: -h / beta,
+    reward=_per_token,
+    default_beta=1.0,
+    needs_reference=False,
+    takes_thumbs=True,
+    takes_votes=False,
+)
 
 
 def find_objective(name: str) -> Objective:

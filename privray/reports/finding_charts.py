@@ -84,7 +84,10 @@ def _evaluate(result: Result) -> Charts:
         for name in ("reward_accuracy", "likelihood_accuracy", "reward_auc", "likelihood_auc", "win_rate")
         if (rows := [row for row in result["compared"] if name in row])
     }
-    yield "Against chance", _dots(series, "v", 0.5)
+    if series:
+        yield "Against chance", _dots(series, "v", 0.5)
+    if losses := [(row["label"], row) for row in result["compared"] if "loss" in row]:
+        yield "Loss a token", _dots({"": losses}, "loss", None, percent=False)
     if "groups" in result:
         groups = [(group["group"], group) for group in result["groups"][:25]]
         yield "Reward accuracy by group, worst first", _dots({"": groups}, "reward_accuracy", 0.5)

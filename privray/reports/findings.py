@@ -38,6 +38,8 @@ FIGURES = {
     "likelihood_accuracy": ("likelihood accuracy", ".1%"),
     "reward_auc": ("reward AUC", ".1%"),
     "likelihood_auc": ("likelihood AUC", ".1%"),
+    "loss": ("loss, nats a token", ".3f"),
+    "loss_change": ("less the base's", "+.3f"),
     "perplexity": ("perplexity", ",.1f"),
     "perplexity_ratio": ("times the base's", ",.2f"),
     "drift": ("drift, nats a response", ".2f"),
@@ -96,14 +98,19 @@ def _evaluate(result: Result) -> Iterator[Table]:
     runs = [row for row in rows if "run" in row]
     cells = [[r["label"], r["role"].replace("-", " "), r["mechanism"], _guarantee(r), r["created"][:10]] for r in runs]
     yield Table("Runs", cells, ["run", "kind", "method", "guarantee", "date"])
-    if "thumbs" in result:
+    if "conversations" in result:
+        title = f"On {result['conversations']:,} conversations"
+    elif "thumbs" in result:
         title = f"On {result['thumbs']:,} {result['votes']} thumbs, how often an up outscores a down (always up: 50%)"
     else:
         title = f"On {result['pairs']:,} pairs with {result['votes']} votes (chance is 50%)"
     label: dict[str, Callable[[Result], str]] = {"model": _label}
     scored = [row for row in rows if row["role"] != "best-of"]
     yield _across(
-        title, scored or [result], label, (*_AGREEMENT, "likelihood_accuracy", "reward_auc", "likelihood_auc")
+        title,
+        scored or [result],
+        label,
+        (*_AGREEMENT, "likelihood_accuracy", "reward_auc", "likelihood_auc", "loss", "loss_change"),
     )
     note = "On every response. A perplexity far above the base's is a sign of damage."
     for title, names in (

@@ -14,7 +14,7 @@ JOB_REQUEST = "PRIVRAY_JOB"
 
 def say(message: str) -> None:
     if not _IS_HUSHED.get():
-        print(harmless(message), file=sys.stderr, flush=True)
+        print(harmless(message, one_line=True), file=sys.stderr, flush=True)
 
 
 def is_log_shared() -> bool:
@@ -43,5 +43,5 @@ def warn(message: str) -> None:
 
 def harmless(text: str, one_line: bool = False) -> str:
     """Users' text stays text: it must not steer the terminal."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", "\ufffd", text)
     return text.replace("\n", " ") if one_line else text

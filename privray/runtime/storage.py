@@ -124,8 +124,11 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         # An object appears whole.
         path.write_bytes(content)
         return
-    (stage := partial_path(path)).write_bytes(content)
-    publish(stage, path)
+    try:
+        (stage := partial_path(path)).write_bytes(content)
+        publish(stage, path)
+    finally:
+        stage.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from privray.objectives import OBJECTIVES, Objective
+from privray.objectives.losses import FINE_TUNING, SFT
 from privray.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -51,12 +52,12 @@ class ModelKind:
 
     def objectives_for(self, *, is_thumbs: bool) -> list[str]:
         """The first is the default."""
-        return [name for name, objective in self.objectives.items() if objective.takes_thumbs == is_thumbs]
+        return [name for name, one in self.objectives.items() if one.takes_votes and one.takes_thumbs == is_thumbs]
 
 
 POLICY = ModelKind(
     name="policy",
-    objectives=OBJECTIVES,
+    objectives=OBJECTIVES | {SFT: FINE_TUNING},
     writes_text=True,
     starter="loading:start_policy",
     tokenizer_loader="tokenizing:load_tokenizer",

@@ -101,6 +101,9 @@ def verdict(
 
     evidence = "the private reward and the model's fit to it" if judged_by_reward else "its margins on held-out votes"
     if signal is None:
+        if kept["stage"] == "sft":
+            advice = "Run `privray evaluate` on held-out conversations."
+            return {"outcome": CANNOT_TELL, "reason": "it was not measured on text that it never saw", "advice": advice}
         reason = "no votes that are free to read were held out"
         if "held_out_signal" in kept and not judged_by_reward:
             reason = f"the held-out votes are on fewer than {_FEWEST_PROMPTS} new prompts"

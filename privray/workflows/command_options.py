@@ -39,6 +39,10 @@ class InspectOptions(ReadingOptions):
             raise ValueError(f"{flag(given[0])} needs --model")
         return self
 
+    @property
+    def takes_conversations(self) -> bool:
+        return True
+
 
 class ScrubOptions(ReadingOptions):
     finds_columns: ClassVar[bool] = True
@@ -61,6 +65,10 @@ class ScrubOptions(ReadingOptions):
     @property
     def annotator_cap(self) -> int | None:
         return self.max_per_annotator
+
+    @property
+    def takes_conversations(self) -> bool:
+        return True
 
 
 class VerifyOptions(LedgerOptions):

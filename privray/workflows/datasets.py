@@ -1,4 +1,4 @@
-"""Let the Python API take a Ray or a Hugging Face data set, or a list of rows, in place of files."""
+"""Let the Python API take a data set, a table or a list of rows in place of files."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -28,9 +28,23 @@ def spooled(values: dict[str, Any], names: Iterable[str]) -> Iterator[dict[str, 
                 places[name] = _write_on_ray_data(value, held.enter_context(scratch()))
             elif module.startswith("datasets."):
                 places[name] = _write(values[name].with_format(None), held.enter_context(scratch()) / SPOOLED)
+            elif module.startswith(("pandas", "polars", "pyarrow")):
+                places[name] = _write(_table_rows(value), held.enter_context(scratch()) / SPOOLED)
             elif isinstance(value, list | tuple) and value and isinstance(value[0], dict):
                 places[name] = _write(value, held.enter_context(scratch()) / SPOOLED)
         yield values | {name: str(place) for name, place in places.items()}
+
+
+def _table_rows(table: Any) -> Iterable[dict[str, Any]]:
+    if hasattr(table, "iterrows"):
+        # A named index is a column that pandas has set aside, such as the id or the person.
+        table = table.reset_index(drop=not any(table.index.names) or table.index.name in table.columns)
+        return table.astype(object).where(table.notna(), None).to_dict("records")
+    if hasattr(table, "lazy"):
+        return table.lazy().collect().iter_rows(named=True)
+    if hasattr(table, "to_batches"):
+        return (row for batch in table.to_batches(1024) for row in batch.to_pylist())
+    raise InputError(f"give a whole table, not a {type(table).__name__}")
 
 
 def _write(rows: Iterable[Any], path: Path) -> Path:

@@ -53,6 +53,9 @@ class PrivateData(Generic[Reading]):
             id_column=_column(options.id_column),
             annotator_column=_column(options.annotator_column),
         )
+        reader.reading.first_formats = first_formats
+        if not (reader.shape.has_votes or options.takes_conversations):
+            raise _no_votes(files[0], reader, options)
         found = _find_columns(reader, files, options) if options.finds_columns and not first_formats else options
         if not reader.annotator_column and (needy := options.needing_people()):
             raise InputError(f"{needy} needs a column that says who voted; name it with --annotator-column")
@@ -66,6 +69,10 @@ class PrivateData(Generic[Reading]):
     @property
     def is_thumbs(self) -> bool:
         return self.reader.shape.is_thumbs
+
+    @property
+    def has_votes(self) -> bool:
+        return self.reader.shape.has_votes
 
     @property
     def rules(self) -> Selection:
@@ -126,6 +133,19 @@ class PrivateData(Generic[Reading]):
             questions.require_enough_people(pairs, options)
 
 
+def _no_votes(file: Shard, reader: Reader, options: ReadingOptions) -> InputError:
+    cause = f"{file.uri} holds conversations with no votes (its shape is {reader.name})"
+    why = (
+        "A guarantee for votes would protect nothing in them"
+        if isinstance(options, UnitOptions)
+        else "This needs votes"
+    )
+    return InputError(
+        f"{cause}. {why}: fine-tune on them with `privray align --objective sft`, which protects the text. "
+        "If a column holds a rating or a second response, name it with --columns"
+    )
+
+
 def _column(name: str | None) -> str | None:
     return None if name == NO_COLUMN else name
 
@@ -173,7 +193,8 @@ def open_input(options: Spending, needed: str = PAIR_FILES) -> PrivateData[Spend
 
 def require_pairs(source: PrivateData[Any] | Release, what: str) -> None:
     if source.is_thumbs:
-        raise InputError(f"{what} needs pairs of responses, and this data has thumbs")
+        has = "thumbs" if isinstance(source, Release) or source.has_votes else "no votes"
+        raise InputError(f"{what} needs pairs of responses, and this data has {has}")
 
 
 def _require_derivable(options: SpendingOptions, release: Release) -> None:
@@ -206,7 +227,8 @@ def _require_derivable(options: SpendingOptions, release: Release) -> None:
 def report_selection(pairs: PrivatePairs, *, is_public: bool = False) -> None:
     """Under a guarantee for votes the counts follow from the text, which is public."""
     tell, snapshot = say if is_public else tell_owner, pairs.snapshot
-    read, what = len(snapshot.index) + snapshot.skipped.total(), "thumbs" if snapshot.is_thumbs else "pairs"
+    read = len(snapshot.index) + snapshot.skipped.total()
+    what = "conversations" if not snapshot.has_votes else "thumbs" if snapshot.is_thumbs else "pairs"
     people = f", from {count:,} people" if (count := len(pairs.votes_by_person())) else ""
     tell(f"Read {read:,} {what}{'' if read == len(pairs) else f', and kept {len(pairs):,}'}{people}.")
     for warning in snapshot.warnings():

@@ -4,34 +4,49 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from privray.artifacts.releases import find_release
 from privray.data.exposure import QUOTED, WAYS
-from privray.data.files.sources import Shard
+from privray.data.files.places import UnknownColumnsError
+from privray.data.files.sources import Shard, find_files
+from privray.data.files.tables import NO_HEADER
 from privray.data.pairs import Comparison, Skip, Vote
 from privray.data.reader import Reader
 from privray.data.selection import PrivatePairs
+from privray.data.snapshot import SAMPLED_PAIRS, sample_of
+from privray.data.suggesting import about_columns
 from privray.data.turns import Rich, as_chat, split_tools
+from privray.runtime.console import is_log_shared
+from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
 from privray.workflows.command_options import InspectOptions
 from privray.workflows.inputs import PrivateData
 
+if TYPE_CHECKING:
+    from privray.models.tokenizing import PairEncoder
+
 
 def run(options: InspectOptions) -> dict[str, Any]:
     release = find_release(options.data)
-    source = PrivateData.open([str(release.pairs)] if release else options.data, options)
+    source = _opened([str(release.pairs)] if release else options.data, options)
+    encoder = _encoder(options) if options.model else None
     with scratch() as temporary:
         pairs = source.read(temporary)
         exposed = exposure(pairs)
+        if encoder:
+            encoder.require_roles(pairs.snapshot.role_orders)
+            sample = list(sample_of(pairs.snapshot, pairs.kept, SAMPLED_PAIRS))
+            share, warning = encoder.alike_once_cut(sample, len(pairs))
+            exposed["warnings"] += [warning] if share else []
     index = pairs.snapshot.index[pairs.kept]
     reasons = pairs.left_out
     return {
         "shape": source.reader.name,
-        "feedback": "thumbs" if pairs.snapshot.is_thumbs else "pairs",
-        "thumbs_up": int((index["vote"] == Vote.UP).sum()) if pairs.snapshot.is_thumbs else None,
+        "feedback": source.reader.shape.feedback,
+        "thumbs_up": int((index["vote"] == Vote.UP).sum()) if source.reader.shape.feedback == "thumbs" else None,
         "files": [file.uri for file in source.files],
         "pairs": len(pairs),
         "ties": int((index["vote"] == Vote.TIE).sum()),
@@ -46,18 +61,32 @@ def run(options: InspectOptions) -> dict[str, Any]:
         **exposed,
         **repeats(pairs),
         "samples": samples(source.files, source.reader, options.samples),
-        "as_the_model_sees_it": _tokens(source, pairs.snapshot.role_orders, options) if options.model else None,
+        "as_the_model_sees_it": _tokens(source, encoder) if encoder else None,
     }
 
 
-def _tokens(source: PrivateData, layouts: set[tuple[str, ...]], options: InspectOptions) -> dict[str, Any]:
-    """The first example's prompt, and each response as runs of text that are scored or only read."""
+def _opened(locations: list[str], options: InspectOptions) -> PrivateData[InspectOptions]:
+    try:
+        return PrivateData.open(locations, options)
+    except UnknownColumnsError as error:
+        file = find_files(locations)[0]
+        if options.columns or is_log_shared() or not (advice := about_columns(file)):
+            raise
+        cause = str(error).partition("; its columns are")[0] if NO_HEADER not in str(error) else ""
+        raise InputError(f"{cause or f'{file.uri}: not a known shape'}; {advice}") from None
+
+
+def _encoder(options: InspectOptions) -> "PairEncoder":
     from privray.models.source import find_model
     from privray.models.tokenizing import PairEncoder, load_tokenizer
 
-    tokenizer = load_tokenizer(replace(find_model(str(options.model)), chat_template=options.chat_template))
-    encoder = PairEncoder(tokenizer, options.max_length)
-    encoder.require_roles(layouts)
+    source = replace(find_model(str(options.model)), chat_template=options.chat_template)
+    return PairEncoder(load_tokenizer(source), options.max_length)
+
+
+def _tokens(source: PrivateData, encoder: "PairEncoder") -> dict[str, Any]:
+    """Show the first example's prompt, and each response as runs of text that are scored or only read."""
+    tokenizer = encoder.tokenizer
     comparison, vote = next(examples(source.files, source.reader))
     pair = encoder.encode(comparison)
     shown = {"prompt": [{"text": tokenizer.decode(pair.prompt), "tokens": len(pair.prompt), "scored": False}]}
@@ -73,14 +102,14 @@ def exposure(pairs: PrivatePairs) -> dict[str, Any]:
     """How a reader fares who guesses each vote from the response that the text singles out."""
     votes = pairs.snapshot.index["vote"]
     exposed, misread = np.zeros((2, len(votes)), np.bool_)
-    for way, sides in pairs.singled_out.items():
+    for way, sides in pairs.singled_out.items() if pairs.snapshot.has_votes else ():
         guessed = (sides[:, 0] != sides[:, 1]) & (votes != Vote.TIE) & ~(exposed | misread)
         right = sides[:, 1] == (votes == Vote.SECOND)
         # A quoted response is taken for the winner. A layout may single out the loser just as well.
         if way != QUOTED and 2 * (guessed & right).sum() < guessed.sum():
             right = ~right
         exposed, misread = exposed | (guessed & right), misread | (guessed & ~right)
-    counts = pairs.exposed_rows()
+    counts = pairs.exposed_rows() if pairs.snapshot.has_votes else {}
     return {
         "exposed_votes": int(exposed.sum()),
         "misread_votes": int(misread.sum()),
@@ -117,7 +146,7 @@ def examples(files: list[Shard], reader: Reader) -> Iterator[tuple[Comparison, V
 
 
 def samples(files: list[Shard], reader: Reader, count: int) -> list[dict[str, Any]]:
-    return [_sample(*example) for example in islice(examples(files, reader), count)]
+    return [_sample(*example, is_rated=reader.shape.has_votes) for example in islice(examples(files, reader), count)]
 
 
 def by_vote(comparison: Comparison, vote: Vote) -> dict[str, int]:
@@ -126,11 +155,11 @@ def by_vote(comparison: Comparison, vote: Vote) -> dict[str, int]:
     return {"completion": 0} if comparison.is_thumb else {"chosen": second_won, "rejected": 1 - second_won}
 
 
-def _sample(comparison: Comparison, vote: Vote) -> dict[str, Any]:
+def _sample(comparison: Comparison, vote: Vote, *, is_rated: bool) -> dict[str, Any]:
     """A response is text, or messages if it is more."""
     tools, turns = split_tools(comparison.prompt)
     sample: dict[str, Any] = {"prompt": as_chat(turns), "tie": vote == Vote.TIE}
     for name, side in by_vote(comparison, vote).items():
         sample[name] = said.chat if isinstance(said := comparison.responses[side], Rich) else said
-    sample |= {"label": vote == Vote.UP} if comparison.is_thumb else {}
+    sample |= {"label": vote == Vote.UP} if comparison.is_thumb and is_rated else {}
     return sample | ({"tools": json.loads(tools)} if tools else {})

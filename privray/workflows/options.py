@@ -251,6 +251,11 @@ class ReadingOptions(Options):
         return False
 
     @property
+    def takes_conversations(self) -> bool:
+        """Say whether the command has a use for data with no votes."""
+        return False
+
+    @property
     def by_person(self) -> bool:
         return self.annotator_column not in (None, NO_COLUMN)
 

@@ -223,7 +223,17 @@ class _Drift(TypedDict, total=False):
     rejected_log_ratio_interval: Interval | None
 
 
-class EvaluateResult(HeldOut, _Drift, _WinRate, Saved):
+class _Loss(TypedDict, total=False):
+    """Conversations with no votes give these, in nats a token. The change is from the base's loss."""
+
+    conversations: int
+    loss: float
+    loss_interval: Interval | None
+    loss_change: float
+    loss_change_interval: Interval | None
+
+
+class EvaluateResult(HeldOut, _Loss, _Drift, _WinRate, Saved):
     run: str
     votes: str
     pairs_in_training_data: int | None

@@ -47,7 +47,7 @@ def run(options: ScrubOptions) -> dict[str, Any]:
         notes |= {TIES_DROPPED: "yes"} if options.ties == "drop" or pairs.snapshot.lacks_ties else {}
         rows = (row | notes for row in _rows(pairs, scrubbed, names))
         if ending == ".parquet":
-            _write_parquet(rows, file, [*notes, *filter(None, names.values())], Form.of(pairs))
+            _write_parquet(rows, file, [*notes, *filter(None, names.values())], pairs)
         else:
             for row in rows:
                 file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
@@ -65,18 +65,21 @@ def _rows(pairs: PrivatePairs, scrubbed: Scrubbed, names: dict[str, str | None])
         prompt = turns[0][1] if form.is_plain else as_chat(turns)
         responses = map(response_chat, text.responses) if form.is_rich else text.responses
         row = dict(zip(columns, (prompt, *responses, words[votes[position]]), strict=True))
+        if not pairs.snapshot.has_votes:
+            del row["label"]
         row |= {TOOLS: tools} if form.is_rich else {}
         given["annotator"] = written_id(given["annotator"] or "")
         yield row | {name: given[key] for key, name in names.items() if name}
 
 
-def _write_parquet(rows: Iterator[dict[str, Any]], file: IO[bytes], names: list[str], form: Form) -> None:
+def _write_parquet(rows: Iterator[dict[str, Any]], file: IO[bytes], names: list[str], pairs: PrivatePairs) -> None:
+    form = Form.of(pairs)
     columns = _THUMB_COLUMNS if form.is_thumbs else _COLUMNS
     types = dict.fromkeys([*columns, *([TOOLS] if form.is_rich else []), *names], pa.string())
     types |= (
         dict.fromkeys(columns[:-1], RICH_MESSAGES) if form.is_rich else {} if form.is_plain else {"prompt": MESSAGES}
     )
-    schema = pa.schema(types)
+    schema = pa.schema({name: kind for name, kind in types.items() if name != "label" or pairs.snapshot.has_votes})
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         while batch := list(islice(rows, 4096)):
             writer.write_table(pa.Table.from_pylist(batch, schema))

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+import privray
 from privray.cli.main import main
-from tests.helpers import SAMPLE, chat, write_jsonl
+from tests.helpers import SAMPLE, chat, numbered, write_jsonl
 
 
 @pytest.fixture
@@ -98,3 +99,13 @@ def test_a_results_warnings_are_printed_once(cli, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     [warning], out = json.loads(cli("inspect", path, "--json")[1])["warnings"], cli("inspect", path)[1]
     assert out.count("WARNING") == 1 and f"WARNING: {warning}" in out
+
+
+def test_a_line_break_or_an_escape_code_in_a_name_stays_on_its_line(tmp_path, capsys):
+    out = tmp_path / "a\x1b[2J\nGuarantee: forged"
+    assert (
+        main(["release", str(write_jsonl(tmp_path / "a.jsonl", numbered(3))), "--epsilon", "1", "--out", str(out)]) == 0
+    )
+    assert main(["budget", "show", privray.budget.list()["accounts"][0]["name"]]) == 0
+    said = "".join(capsys.readouterr())
+    assert said.count("forged") >= 2 and "\x1b" not in said and "\nGuarantee: forged" not in said

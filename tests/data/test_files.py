@@ -106,9 +106,9 @@ BAD = [
         "line 2: 'prompt' should hold",
     ),
     ("a.jsonl", '{"query": "SECRET q", "chosen": "So a", "rejected": "So b"}', "'query' would go unused"),
-    ("a.jsonl", '{"query": "SECRET", "chosen": "a", "rejected": "b"}', "give --columns prompt=query"),
+    ("a.jsonl", '{"query": "SECRET", "chosen": "a", "rejected": "b"}', "give columns='prompt=query'"),
     ("a.jsonl", SIDES % "1", "line 1: 'winner' is not a, b or tie"),
-    ("a.jsonl", SIDES % '"SECRET"', "--vote-values"),
+    ("a.jsonl", SIDES % '"SECRET"', "vote_values"),
     ("a.jsonl", GOOD.replace("SECRET b", "SECRET a"), "no usable comparison"),
     (
         "a.jsonl",

@@ -19,7 +19,8 @@ def read(rows, tmp_path, **options):
 
 
 def test_the_table_has_every_shape():
-    assert {name.partition("/")[0] for name in LAYOUTS} >= {one.name for one in (*SHAPES, *EXPORTS)}
+    with_votes = [*(shape for shape in SHAPES if shape.has_votes), *EXPORTS]
+    assert {name.partition("/")[0] for name in LAYOUTS} >= {one.name for one in with_votes}
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -7,7 +7,7 @@ import pytest
 import privray
 from privray.data.pairs import MISSING_RESPONSE, NO_VOTE, NOT_TEXT
 from privray.data.turns import as_text, response_chat
-from tests.helpers import outcomes, spent, write_jsonl
+from tests.helpers import chat, outcomes, released, spent, write_jsonl
 
 
 def rated(answer, rating=1):
@@ -64,3 +64,40 @@ def test_a_question_about_an_attachment_is_skipped(tmp_path):
 def test_spaces_after_the_commas_are_no_part_of_a_quoted_cell(tmp_path):
     (file := tmp_path / "a.csv").write_text('prompt, chosen, rejected\n"Is it dry?", "Yes, since noon.", "No."\n')
     assert outcomes(file)[0][1:] == ("Yes, since noon.", "No.")
+
+
+def test_a_file_whose_responses_are_mostly_empty_is_refused():
+    with pytest.raises(privray.InputError, match="in most rows a response is missing"):
+        privray.inspect([{"prompt": f"q{n}", "completion": "" if n else "a", "label": True} for n in range(3)])
+
+
+def calling(arguments):
+    return [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+def test_a_null_that_the_model_wrote_is_kept_and_arrows_padding_is_not(tmp_path):
+    rows = [
+        {"prompt": "p", "chosen": calling('{"a": 1, "b": null}'), "rejected": calling('{"a": 1}')},
+        {"prompt": "p", "chosen": calling({"a": 1, "b": None}), "rejected": calling({"a": None, "b": 2})},
+    ]
+    found = [[as_text(said) for said in own[1:]] for own in outcomes(write_jsonl(tmp_path / "a.jsonl", rows))]
+    assert found == [['f({"a": 1, "b": null})', 'f({"a": 1})'], ['f({"a": 1})', 'f({"b": 2})']]
+
+
+def test_a_vote_that_was_released_without_its_nulls_is_not_tossed_again(tmp_path):
+    def rows(**more):
+        sides = ([calling(json.dumps(own | {"n": n})) for own in (more | {"z": 1}, {"m": 2})] for n in range(40))
+        return [{"prompt": f"q{n}", "chosen": a, "rejected": b} for n, (a, b) in enumerate(sides)]
+
+    def votes(folder):
+        return {row["prompt"][0]["content"]: '"z"' in str(row["chosen"]) for row in released(folder)}
+
+    first = privray.release(rows(), epsilon=0.01, out=tmp_path / "first")
+    again = privray.release(rows(a=None), epsilon=0.01, out=tmp_path / "again")
+    assert votes(first["out"]) == votes(again["out"]) and len(votes(again["out"])) == 40 and spent() == 0.01
+
+
+def test_a_turn_that_is_marked_to_carry_no_loss_is_said_to_be_scored():
+    turns = chat("q", "wrong", "again", "right")
+    turns[1]["loss_weight"] = 0.0
+    assert any("is scored" in said for said in privray.inspect([{"messages": turns}])["warnings"])

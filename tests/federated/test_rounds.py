@@ -152,7 +152,7 @@ def test_a_round_below_the_threshold_is_given_up_and_the_next_waits(federation):
     assert coordinator.rounds.state["history"] == [[], list("abc")] and "PUT rounds/1/unmask" not in asked
 
 
-def test_only_a_silo_that_has_joined_before_waits_for_a_coordinator_that_is_down(federation):
+def test_a_silo_waits_for_a_coordinator_that_is_starting_and_longer_for_one_that_it_knows(federation, monkeypatch):
     outcomes = []
 
     def handle(_request):
@@ -162,6 +162,9 @@ def test_only_a_silo_that_has_joined_before_waits_for_a_coordinator_that_is_down
 
     terms = federation.coordinator.rounds.state["terms"]
     http = httpx.Client(base_url="http://coordinator", transport=httpx.MockTransport(handle))
+    outcomes += [False, True]
+    assert silo.Silo(http, "a").name == "a"
+    monkeypatch.setattr(silo, "FIRST_PATIENCE_SECONDS", 0)
     outcomes += [False, False, False, True]
     with pytest.raises(privray.PrivRayError, match="does not answer"):
         silo.Silo(http, "a")

@@ -1,11 +1,16 @@
 import csv
+import errno
 import shutil
+import signal
 import sqlite3
+import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +23,7 @@ from privray import BudgetError, InputError, PrivRayError
 from privray.ledger.datasets import Contents
 from privray.ledger.store import Ledger
 from privray.privacy.guarantee import Guarantee, Unit
-from tests.helpers import ROOT, files_holding
+from tests.helpers import ROOT, command, files_holding
 
 
 def cost(epsilon, unit=Unit.VOTE, delta="0"):
@@ -265,3 +270,27 @@ def test_a_search_finds_just_the_charges_that_share_a_row(tmp_path_factory, data
     ]
     found = ledger.charges_on(b"new", contents=Contents(np.array(list(asked), np.uint64)))
     assert {one.id for one in found} == {id for id, rows in zip(paid, datasets, strict=True) if rows & asked}
+
+
+def test_a_locked_ledger_says_so_and_yields_to_ctrl_c(tmp_path):
+    privray.budget.create("a", unit="vote", epsilon=1, ledger=(file := tmp_path / "locked.sqlite"))
+    with closing(sqlite3.connect(file)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        words = command("budget", "show", "a", "--ledger", file)
+        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible) as waiting:
+            assert "locked the ledger" in waiting.stderr.readline()
+            waiting.send_signal(signal.SIGINT)
+            assert "interrupted" in waiting.communicate(timeout=30)[1]
+
+
+def test_a_history_that_did_not_fit_on_the_disk_can_be_written_again(tmp_path, monkeypatch):
+    def half(path, content):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    privray.budget.create("a", unit="vote", epsilon=1)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="is full"):
+        patch.setattr(Path, "write_bytes", half)
+        privray.budget.history(out=tmp_path / "history.csv")
+    assert len(privray.budget.history(out=tmp_path / "history.csv")["events"]) == 1

@@ -6,7 +6,7 @@ import re
 from itertools import count, islice
 from typing import IO
 
-from privray.data.files.limits import MAX_ROW_BYTES, MAX_STORED_ROW, TOO_DEEP, TOO_LARGE
+from privray.data.files.limits import MAX_ROW_BYTES, MAX_STORED_ROW, TOO_DEEP, TOO_LARGE, TOO_LARGE_STORED
 from privray.data.files.places import NOT_UTF8, Rows, bad_row
 from privray.data.files.sources import Shard
 from privray.runtime.errors import InputError
@@ -74,17 +74,20 @@ def json_array(shard: Shard, file: IO[bytes]) -> Rows:
             while True:
                 window.peek()
                 try:
-                    row, window.at = parse(window.text, window.at)
+                    row, end = parse(window.text, window.at)
                     break
                 except json.JSONDecodeError as error:
                     # Only an error at the window's edge may be that of a row which goes on.
                     is_cut = error.msg.startswith("Unterminated") or error.pos > len(window.text) - 16
                     if is_cut and len(window.text) - window.at >= MAX_STORED_ROW:
-                        raise bad_row(shard, place, TOO_LARGE) from None
+                        raise bad_row(shard, place, TOO_LARGE_STORED) from None
                     if not is_cut or not window.widen():
                         raise bad_row(shard, place, _BROKEN_ARRAY) from None
                 except (ValueError, RecursionError):
                     raise bad_row(shard, place, TOO_DEEP) from None
+            if end - window.at > MAX_STORED_ROW:
+                raise bad_row(shard, place, TOO_LARGE_STORED)
+            window.at = end
             yield place, row
         if window.peek():
             raise bad_row(shard, ("row", number + 1), _BROKEN_ARRAY)

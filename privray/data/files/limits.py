@@ -8,11 +8,17 @@ from privray.runtime.errors import InputError
 MAX_ROW_BYTES = 4 << 20
 # A row of an array, a table or a Parquet file, with its unused columns and its indentation.
 MAX_STORED_ROW = 16 << 20
+# The text of all the votes that one task or one tree gives.
+MAX_FROM_ONE_ROW = 64 << 20
 MAX_COLUMNS = 10_000
+# Python's parser takes about a kilobyte for each item of a list that it reads back.
+MAX_PRINTED_ITEMS = 100_000
 # Prose packs 3 to 5 times, and logs with one long system prompt up to about 100.
 MAX_EXPANSION = 250
 ALWAYS_UNPACKED = 8 << 20
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB"
+TOO_LARGE_STORED = f"the row is larger than the limit of {MAX_STORED_ROW >> 20} MiB"
+TOO_MUCH_FROM_ONE_ROW = f"the row's votes repeat more text than the limit of {MAX_FROM_ONE_ROW >> 20} MiB"
 TOO_WIDE = f"there are more columns than the limit of {MAX_COLUMNS:,}"
 TOO_DEEP = "the JSON is nested too deeply or has an overlong number"
 

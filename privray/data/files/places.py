@@ -24,6 +24,10 @@ _COLUMN_WORDS = re.compile(
 )
 
 
+class UnknownColumnsError(InputError):
+    """The columns fit no shape. Their names may be private, so only `inspect` goes on to show them all."""
+
+
 def bad_row(shard: Shard, place: Place, cause: str) -> InputError:
     return InputError(f"{shard.uri}, {place[0]} {place[1]}: {cause}")
 
@@ -32,9 +36,13 @@ def is_usual_name(name: str) -> bool:
     return len(name) <= 40 and _COLUMN_WORDS.fullmatch(name) is not None
 
 
+def is_like_a_name(name: str) -> bool:
+    return len(name) <= 40 and _LIKE_A_NAME.fullmatch(name) is not None
+
+
 def listing(columns: Collection[str]) -> str:
     """Column names for a message. One that reads like a sentence may be private text, so it stays out."""
-    names = [repr(name) if len(name) <= 40 and _LIKE_A_NAME.fullmatch(name) else "…" for name in columns]
+    names = [repr(name) if is_like_a_name(name) else "…" for name in columns]
     return ", ".join(names[:20]) + (", …" if len(names) > 20 else "")
 
 

@@ -188,7 +188,7 @@ def split(file: Shard) -> list[Shard]:
 def _row_groups(uri: str, stream: IO[bytes]) -> Iterator[Shard]:
     try:
         metadata = pq.read_metadata(stream)
-    except pa.ArrowException:
+    except (pa.ArrowException, OSError):
         return  # The reader says what is wrong with it.
     first_row = 1
     for number in range(metadata.num_row_groups):

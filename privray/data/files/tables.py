@@ -8,8 +8,8 @@ from itertools import chain
 from typing import IO
 
 from privray.data.cells import normal_name
-from privray.data.files.limits import MAX_COLUMNS, MAX_ROW_BYTES, MAX_STORED_ROW, TOO_LARGE, TOO_WIDE
-from privray.data.files.places import NOT_UTF8, HeaderTest, Place, Rows, bad_row, is_usual_name
+from privray.data.files.limits import MAX_COLUMNS, MAX_STORED_ROW, TOO_LARGE_STORED, TOO_WIDE
+from privray.data.files.places import NOT_UTF8, HeaderTest, Place, Rows, UnknownColumnsError, bad_row, is_usual_name
 from privray.data.files.sources import Shard
 from privray.data.messages import revive_messages
 from privray.runtime.errors import InputError
@@ -35,7 +35,7 @@ class _Lines:
         while line := self._text.readline(MAX_STORED_ROW + 1):
             self._number, self.in_record = self._number + 1, self.in_record + len(line)
             if self.in_record > MAX_STORED_ROW:
-                raise bad_row(self._shard, ("line", self._number), TOO_LARGE)
+                raise bad_row(self._shard, ("line", self._number), TOO_LARGE_STORED)
             yield line
 
     def top(self) -> list[str]:
@@ -50,7 +50,7 @@ class _Lines:
 
 
 def table_rows(shard: Shard, file: IO[bytes], is_header: HeaderTest, usual: list[str] | None) -> Rows:
-    csv.field_size_limit(MAX_ROW_BYTES)
+    csv.field_size_limit(MAX_STORED_ROW)
     lines = _Lines(shard, file)
     number = 1
     try:
@@ -81,7 +81,7 @@ def table_rows(shard: Shard, file: IO[bytes], is_header: HeaderTest, usual: list
     except UnicodeDecodeError:
         raise InputError(f"{shard.uri}: {NOT_UTF8}") from None
     except csv.Error as error:
-        cause = TOO_LARGE if "field limit" in str(error) else "a quoted cell is not closed properly"
+        cause = TOO_LARGE_STORED if "field limit" in str(error) else "a quoted cell is not closed properly"
         raise bad_row(shard, ("line", number), cause) from None
 
 
@@ -127,7 +127,7 @@ def _find_header(
         if any(line.count(delimiter) >= MAX_COLUMNS for line in top for delimiter in _DELIMITERS):
             raise InputError(f"{shard.uri}: {TOO_WIDE}")
         if not (named := [guess for guess in guesses if is_names(guess[2])]):
-            raise InputError(f"{shard.uri} {NO_HEADER}")
+            raise UnknownColumnsError(f"{shard.uri} {NO_HEADER}")
         found = named[0]
     require_distinct(shard, ("line", found[0]), found[2])
     return found

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from privray.methods import (
     ALIGN_METHODS,
+    DP_SGD,
     METHODS,
     NO_ENCODER,
     PRIVDPO,
@@ -18,6 +19,7 @@ from privray.methods import (
 )
 from privray.models.lora import DEFAULT_RANK, Lora
 from privray.objectives import CORRECTIONS, OBJECTIVES
+from privray.objectives.losses import FINE_TUNING, SFT
 from privray.runtime.errors import InputError
 from privray.training.kinds import POLICY, REWARD_MODEL, ModelKind
 from privray.workflows.align.peft_settings import PeftSettings
@@ -51,9 +53,11 @@ from privray.workflows.options import (
 if TYPE_CHECKING:
     MethodName = str
     ObjectiveName = str
+    PolicyObjectiveName = str
     CorrectionName = str
     RewardObjectiveName = str
 else:
+    PolicyObjectiveName = Literal[*POLICY.objectives]
     RewardObjectiveName = Literal[*REWARD_MODEL.objectives]
     MethodName, ObjectiveName, CorrectionName = Literal[ALIGN_METHODS], Literal[*OBJECTIVES], Literal[*CORRECTIONS]
 
@@ -198,6 +202,11 @@ class AlignOptions(TrainingOptions, SpendingOptions):
     kind: ClassVar[ModelKind] = POLICY
 
     model: Location = Field(description="the model to train: a hub name, a model's folder or a run's folder")
+    objective: PolicyObjectiveName | None = Field(
+        None,
+        description="the loss that training minimizes; sft fine-tunes on conversations with no votes, by dp-sgd "
+        "(default: dpo for pairs, kto for thumbs)",
+    )
     encoder: EncoderName = None
     prior: PriorName = None
     editions: Editions = None
@@ -231,8 +240,14 @@ class AlignOptions(TrainingOptions, SpendingOptions):
     )
     resume: bool = Field(False, description="go on with the run in --out, at no new cost")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _conversations_have_one_private_method(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"method": DP_SGD.name} | values if values.get("objective") == SFT else values
+
     @model_validator(mode="after")
     def _options_suit_the_method(self) -> Self:
+        self._require_suited_to_conversations()
         self._require_own_options()
         self._require_suited_to_rounds()
         method = self.privacy_method
@@ -256,6 +271,23 @@ class AlignOptions(TrainingOptions, SpendingOptions):
         if method.needs_dpo_slope and self.objective and not self.kind.objective(self.objective).has_dpo_slope:
             raise ValueError(f"--method {method.name} perturbs DPO's own slope, so it cannot train {self.objective}")
         return self
+
+    @property
+    def takes_conversations(self) -> bool:
+        return self.objective == SFT
+
+    def _require_suited_to_conversations(self) -> None:
+        if not self.takes_conversations:
+            return
+        if self.is_private and not self.protects_text:
+            raise ValueError(
+                f"--method {self.method} protects votes and not text, and --objective sft has only text; "
+                f"use --method {DP_SGD.name}"
+            )
+        if given := [name for name in ("sft", "rounds", "validation_pairs") if getattr(self, name)]:
+            raise ValueError(f"{flag(given[0])} is for training on votes, and has no part in --objective sft")
+        if self.beta not in (None, FINE_TUNING.default_beta):
+            raise ValueError("--beta is for training on votes, and has no part in --objective sft")
 
     def _require_suited_to_rounds(self) -> None:
         if not self.rounds:

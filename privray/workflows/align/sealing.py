@@ -74,7 +74,7 @@ def seal_run(
         # What is made from a reward model's scores is judged by it.
         training["signal"] = round(min(signal, begun.facts.signal.z) if begun.facts.signal else signal, 2)
     if lost := sum(training["steps"]) - len(metrics):
-        if not any(row["stage"] == "dpo" for row in metrics):
+        if not any(row["stage"] == "dpo" or options.takes_conversations for row in metrics):
             raise PrivRayError("every step that was paid for was lost in a crash; a new run needs a new --out and ε")
         warn(f"{lost:,} steps were lost in a crash. They stay spent, and were not taken again.")
         training["lost_steps"] = lost

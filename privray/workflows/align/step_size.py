@@ -50,7 +50,7 @@ class Evidence:
     @staticmethod
     def of_private(pairs: PrivatePairs, options: AlignOptions) -> "Evidence":
         """It reads no vote, and no text that the method protects."""
-        if options.protects_text:
+        if options.protects_text or not pairs.snapshot.has_votes:
             return Evidence()
         index = pairs.snapshot.index[pairs.kept]
         # The rows that its release would begin with.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.artifacts.specs import began_in_first_formats
+from privray.data.pairs import Comparison
+from privray.data.snapshot import SAMPLED_PAIRS
 from privray.mechanisms.dp_sgd.hooks import require_no_memory
 from privray.mechanisms.dp_sgd.plan import DEFAULT_CLIP_NORM
 from privray.methods import DEFAULT_ENCODER, NO_ENCODER, Votes, encoder_or_usual, usual_encoder
@@ -73,7 +76,7 @@ class CheckedModel:
             load_model(source, only_shapes=only_shapes)
         if source.base is not None:
             _require_trainable_adapter(model, source, options, len(encoder.tokenizer))
-        elif len(encoder.tokenizer) > model.get_input_embeddings().num_embeddings:
+        elif len(encoder.tokenizer) > model.get_input_embeddings().weight.shape[0]:
             raise InputError(f"model {source.name!r} has a tokenizer with more tokens than it has embeddings")
         if options.quantize and model.active_peft_config.target_parameters:
             raise InputError("--quantize cannot pack experts that LoRA adapts; name linear layers with --lora-targets")
@@ -81,6 +84,17 @@ class CheckedModel:
         if options.protects_text:
             fallback_reason = _check_clipping(source, options, fallback_reason)
         return CheckedModel(source, config, encoder, fallback_reason)
+
+    def require_distinct(self, sample: Iterable[Comparison], count: int) -> None:
+        """Refuse pairs that nearly all lose their difference to `--max-length`, and warn if some do."""
+        share, words = self.encoder.alike_once_cut(list(islice(sample, SAMPLED_PAIRS)), count)
+        if share > 0.9:
+            raise InputError(
+                f"nearly every pair has two equal responses once it is cut to --max-length {self.encoder.max_length}, "
+                "so there is nothing to learn from; give a larger one"
+            )
+        if share:
+            tell_owner(f"WARNING: {words}")
 
 
 def _check_clipping(source: ModelSource, options: AlignOptions, fallback_reason: str | None) -> str | None:
@@ -122,7 +136,7 @@ def with_defaults(
     schedule, is_dp_sgd = method.rules.with_schedule(options.schedule, pairs), method.protects_text
     options = options.model_copy(update={"batch_size": schedule.batch_size, "epochs": schedule.epochs})
     assert options.batch_size
-    held_out = 0 if method.trains_on is Votes.PRIVATE else options.validation_pairs
+    held_out = 0 if method.trains_on is Votes.PRIVATE or options.takes_conversations else options.validation_pairs
     if held_out is None:
         trained = min(pairs, options.max_steps * options.batch_size) if options.max_steps else pairs
         held_out = min(1000, max(4, trained // 10)) if pairs >= 20 else 0
@@ -229,7 +243,7 @@ def make_plan(
     tokens = tokenize(
         data.pairs, {"train": used, "validation": held_out}, model.source, options.max_length, scratch, tell
     )
-    what = "thumbs" if _objective(options).takes_thumbs else "pairs"
+    what = "conversations" if options.takes_conversations else "thumbs" if _objective(options).takes_thumbs else "pairs"
     tell(
         f"Training on {len(used):,} {what} for {steps:,} steps of {options.batch_size}; {len(held_out):,} are held out."
     )
@@ -279,6 +293,8 @@ def _stages(
     assert options.learning_rate and options.objective
     rate, has_flips = options.learning_rate, isinstance(data, ReleasedVotes) and bool(data.flips.any())
     correction, denoise = options.loss if has_flips else None, has_flips and bool(options.denoise)
+    if options.takes_conversations:
+        return (Stage("sft-chosen", start, out / "model", steps, 0, rate, None),)
     # SQLite needs a file system.
     cache = None if options.protects_text or is_remote(state) else state / "reference.sqlite"
     if not options.sft:

@@ -14,7 +14,9 @@ from privray.artifacts.publishing import publish, signer_after
 from privray.artifacts.releases import Release, are_several_releases, holds_pairs, summary
 from privray.artifacts.rewards import RewardRun
 from privray.artifacts.specs import began_in_first_formats, forgotten_by, write_spec
+from privray.data.pair_files import part_files, read_part
 from privray.data.selection import PrivatePairs
+from privray.data.snapshot import SAMPLED_PAIRS, sample_of
 from privray.methods.rules import Workspace, binding_file, released_votes
 from privray.models.source import find_model, require_model
 from privray.privacy.coins import Coins
@@ -100,7 +102,10 @@ def _begin(
     if isinstance(source := open_input(options), Release):
         return *_begin_on_releases([source], options, workspace, trainer), None
 
-    source = replace(source, options=source.options.suited_to(is_thumbs=source.is_thumbs))
+    suited = (
+        source.options.suited_to(is_thumbs=source.is_thumbs) if source.has_votes else source.options.with_objective()
+    )
+    source = replace(source, options=suited)
     payer = open_payer(source.options, workspace)
     require_model(options.model, options.revision)
     snapshot = source.snapshot_without_forgotten(payer.ledger, payer.account, workspace.scratch)
@@ -113,6 +118,8 @@ def _begin(
         from privray.workflows.align.training_plan import with_defaults
 
         _require_answerable(options, model, None, workspace)
+        if not options.rounds:
+            model.require_distinct(sample_of(snapshot, prepared.pairs.kept, SAMPLED_PAIRS), len(prepared.pairs))
         count = options.privacy_method.rules.training_count(options.settings, prepared.pairs)
         evidence = Evidence.of_private(prepared.pairs, options)
         prepared.publish(options := with_defaults(options, model, count, evidence, workers))
@@ -132,6 +139,8 @@ def _begin_on_releases(
     from privray.workflows.align.training_plan import with_defaults
 
     count = sum(one.count for one in releases)
+    if not options.rounds:
+        model.require_distinct((text for text, _ in read_part(part_files(releases[0].pairs)[0])), count)
     evidence, has_flips = Evidence.of_releases(releases, options), bool(releases[0].flip_probability)
     options = with_defaults(options, model, count, evidence, workers, has_flips=has_flips)
     _require_answerable(options, model, releases[0].receipt.charge_id, workspace)

@@ -27,7 +27,8 @@ def run(options: MembershipAuditOptions) -> dict[str, Any]:
     if release and not isinstance(release, SyntheticSet):
         raise InputError(f"{folder} holds its pairs' text verbatim, so their membership is no secret")
     data = data_behind(folder, options.data, options)
-    require_pairs(data, "`privray audit membership`")
+    if data.has_votes:
+        require_pairs(data, "`privray audit membership`")
     with scratch() as temporary:
         samples = read_both(folder, data, options.held_out, options.max_pairs, temporary)
         if release:

@@ -203,7 +203,7 @@ def _require_suitable(options: VoteAuditOptions) -> bool:
 def _hold_out(whole: Sample, options: VoteAuditOptions, folder: Path) -> tuple[Sample, Sample]:
     keys = whole.keys()
     if options.held_out:
-        unseen = read_held_out(options.held_out, options, folder / "held-out", is_thumbs=whole.is_thumbs)
+        unseen = read_held_out(options.held_out, options, folder / "held-out", "thumbs" if whole.is_thumbs else "pairs")
         unseen = unseen.where(~np.isin(unseen.keys(), keys))
     else:
         # Rows are in the order of their text's hash, so these are a random fifth.

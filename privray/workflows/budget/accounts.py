@@ -10,6 +10,7 @@ from privray.ledger.history import as_csv
 from privray.ledger.opening import open_ledger
 from privray.privacy.accounting import events_of
 from privray.runtime.errors import InputError
+from privray.runtime.storage import write_atomically
 from privray.workflows.budget.options import (
     AccountOptions,
     ChargeOptions,
@@ -51,9 +52,9 @@ def history(options: HistoryOptions) -> dict[str, Any]:
     events = open_ledger(options.ledger).history(options.account)
     if path and path.suffix.lower() == ".csv":
         # The mark tells spreadsheets that it is UTF-8.
-        path.write_bytes(as_csv(events).encode("utf-8-sig"))
+        write_atomically(path, as_csv(events).encode("utf-8-sig"))
     elif path:
-        path.write_text("".join(json.dumps(event) + "\n" for event in events))
+        write_atomically(path, "".join(json.dumps(event) + "\n" for event in events))
     return {"events": events, "out": path and str(path)}
 
 

@@ -17,7 +17,7 @@ from privray.ledger.opening import open_ledger
 from privray.privacy.estimates import agreement
 from privray.reports.sign_off import before_and_after
 from privray.runtime.console import warn
-from privray.runtime.errors import PrivRayError
+from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.home import new_owner_file, scratch
 from privray.runtime.storage import write_atomically
 from privray.workflows.evaluate.contests import contests
@@ -45,9 +45,13 @@ def run(options: EvaluateOptions) -> dict[str, Any]:
         whole = Sample.write(data.select(snapshot, drop_ties=True), temporary)
         sample, runs = whole.at_most(options.max_pairs), open_runs(options)
         public = public_prompts(runs, options, whole, temporary / "prompts")
-        judged = {row.label: row for row in contests(runs, options, whole, temporary, is_true=not release)}
-        rows = list(map(partial(_measure, options, whole, sample, flip_probability), runs))
-        baseline = comparison.longer_wins(sample, flip_probability)
+        is_true = data.has_votes and not release
+        judged = {row.label: row for row in contests(runs, options, whole, temporary, is_true=is_true)}
+        if data.has_votes:
+            rows = list(map(partial(_measure, options, whole, sample, flip_probability), runs))
+            baseline = comparison.longer_wins(sample, flip_probability)
+        else:
+            rows, baseline = [_measure_loss(sample, run) for run in runs], None
         # The held-out prompts are private, and an answer may repeat one, so these go to the owner's page alone.
         samples = example_answers(runs, options, list(whole.one_for_each_prompt().at_most(options.samples)), temporary)
         shown = example_answers(runs, options, public, temporary)
@@ -58,7 +62,9 @@ def run(options: EvaluateOptions) -> dict[str, Any]:
         **{name: value for name, value in rows[0].figures.items() if not name.startswith(("perplexity", "likelihood"))},
         "votes": ("synthetic" if isinstance(release, SyntheticSet | PredictedRelease) else "released")
         if release
-        else "true",
+        else "true"
+        if data.has_votes
+        else "none",
     }
     for row, one in zip(rows, runs, strict=True):
         row.figures |= one.description
@@ -94,6 +100,17 @@ def _measure(options: EvaluateOptions, whole: Sample, sample: Sample, flip_proba
         if not run.rewards:
             row.add_likelihood(scores.policy, tokens, sample, flip_probability)
             row.figures |= comparison.perplexity_ratio(scores.policy, base, tokens)
+    return row
+
+
+def _measure_loss(sample: Sample, run: Run) -> Measured:
+    if run.rewards or not isinstance(model := run.subject, Trained):
+        raise InputError(f"conversations measure the folder of a model that writes, and {run.label} is none")
+    (own, tokens), (base, _) = (model.log_probs(source, sample) for source in (model.policy, model.base))
+    row = Measured(run.label, {"run": run.name, "conversations": len(sample), "pairs_in_training_data": None})
+    row.figures |= comparison.per_token("loss", -own, tokens) | comparison.per_token("loss_change", base - own, tokens)
+    row.base = Measured(run.base_label, {"role": "base", "model": model.base.name})
+    row.base.figures |= comparison.per_token("loss", -base, tokens)
     return row
 
 

@@ -94,3 +94,7 @@ class EvaluateOptions(JudgingOptions, ReadingOptions):
         if self.judge == NO_JUDGE and (given := self.given("against", "judged_prompts", "best_of")):
             raise ValueError(f"{flag(given[0])} needs a judge")
         return self
+
+    @property
+    def takes_conversations(self) -> bool:
+        return True

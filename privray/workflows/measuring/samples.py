@@ -11,6 +11,7 @@ from privray.artifacts.specs import CONFIG, OWNER, began_in_first_formats, priva
 from privray.data.pair_files import PAIRS
 from privray.evaluation.samples import Sample, all_of
 from privray.methods import DPPREFSYN
+from privray.objectives.losses import SFT
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Unit
 from privray.privacy.receipt import read_receipt
@@ -28,13 +29,19 @@ def read_sample(data: PrivateData, folder: Path, tie_coins: Coins | None = None,
     return Sample.write(data.read(folder, drop_ties=drop_ties), folder, tie_coins)
 
 
-def read_held_out(locations: list[str], like: ReadingOptions, folder: Path, *, is_thumbs: bool = False) -> Sample:
-    """True votes, in the columns of the data that they were held out from."""
+class _HeldOut(ReadingOptions):
+    @property
+    def takes_conversations(self) -> bool:
+        return True
+
+
+def read_held_out(locations: list[str], like: ReadingOptions, folder: Path, feedback: str = "pairs") -> Sample:
+    """Read true votes, in the columns of the data that they were held out from."""
     if release := find_release(locations):
         raise InputError(f"--held-out needs true votes, but {release.folder} is a release")
-    options = ReadingOptions.parse(columns=like.columns, vote_values=like.vote_values, good_from=like.good_from)
-    if (data := PrivateData.open(locations, options)).is_thumbs != is_thumbs:
-        raise InputError(f"--held-out should have {'thumbs' if is_thumbs else 'pairs'}, as the training data has")
+    options = _HeldOut.parse(columns=like.columns, vote_values=like.vote_values, good_from=like.good_from)
+    if (data := PrivateData.open(locations, options)).reader.shape.feedback != feedback:
+        raise InputError(f"--held-out should have {feedback}, as the training data has")
     return read_sample(data, folder, drop_ties=True)
 
 
@@ -43,6 +50,11 @@ class _AsPaidFor(UnitOptions):
 
     unit: Unit
     method: str | None = None
+    objective: str | None = None
+
+    @property
+    def takes_conversations(self) -> bool:
+        return self.objective == SFT
 
     @property
     def is_private(self) -> bool:
@@ -107,5 +119,5 @@ def read_both(
     folder: Path, data: PrivateData, held_out: list[str] | None, most: int, temporary: Path
 ) -> tuple[Sample, Sample]:
     folder_for_unseen = temporary / "held-out"
-    unseen = read_held_out(held_out, data.options, folder_for_unseen, is_thumbs=data.is_thumbs) if held_out else None
+    unseen = read_held_out(held_out, data.options, folder_for_unseen, data.reader.shape.feedback) if held_out else None
     return split_by_use(folder, read_sample(data, temporary / "data"), unseen, most)
