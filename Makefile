@@ -14,7 +14,7 @@ PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 # Much of the time goes on one thread's imports, so two processes of one thread beat one of two.
 PYTEST_TWICE := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install lock demo docs test test-unit test-slow test-cluster test-gpu test-vllm lint
+.PHONY: install lock demo docs test test-unit test-rehearsal test-slow test-cluster test-gpu test-vllm lint
 
 install: $(INSTALLED)
 
@@ -70,6 +70,10 @@ test: $(INSTALLED)
 # tests/conftest.py has the rule that picks these.
 test-unit: $(INSTALLED)
 	$(PYTEST_TWICE) -m unit
+
+# The GPU path on pretend devices. `make test` runs it too.
+test-rehearsal: $(INSTALLED)
+	$(PYTEST) tests/rehearsal
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m 'slow and not vllm'

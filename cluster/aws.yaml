@@ -8,6 +8,8 @@ idle_timeout_minutes: 5
 provider:
   type: aws
   region: us-east-1
+  # Name one zone that has the GPU type. Between zones, training is slow and each byte is billed.
+  availability_zone: YOUR-ZONE
   # A stopped node would keep its disk, with whatever a job left there.
   cache_stopped_nodes: false
 auth: {ssh_user: ubuntu}
@@ -24,7 +26,7 @@ available_node_types:
       InstanceType: m6i.2xlarge
       ImageId: AN-IMAGE-WITH-DOCKER-AND-NVIDIA-DRIVER-580-OR-LATER
       IamInstanceProfile: {Name: YOUR-PROFILE}
-      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, Encrypted: true}}]
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000, VolumeType: gp3, Throughput: 1000, Iops: 4000, Encrypted: true}}]
   cpu:
     max_workers: 8
     resources: {CPU: 8}

@@ -11,6 +11,10 @@ export HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1
 # Ray would run its workers below every other program on this machine.
 export RAY_worker_niceness=${RAY_worker_niceness:-0}
 
+# Workers on CPUs would otherwise listen where this host's name points, which is often loopback.
+interface=$(ip -o address show to "$ip" 2>/dev/null | awk '{print $2; exit}') || true
+[ -z "$interface" ] || export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$interface}
+
 # Ray opens its own folder, with its logs and spilled objects, to all users; so it goes inside a closed one.
 private=/tmp/privray-$(id -u)
 install -d -m 700 "$private"

@@ -198,15 +198,17 @@ def plan(
     fresh_coins: bool | None = False,
     model: str | PathLike[str] | None = None,
     revision: str | None = None,
-    gpu_memory: float | None = None,
+    gpu_memory: float | None = 80,
     workers: int | None = None,
+    max_length: int | None = None,
 ) -> PlanResult:
     """Show what an ε buys, and advise on the method; spends nothing.
 
     Gives the noise that `method` needs for `rows` rows at `epsilon`, as `align` would set it. With `data`, that
     is for the first of `epsilons`, `forecast` has the agreement to expect at each, and `decision` the advice
     and its command. Figures from true votes are not private and are not charged: they go to the owner's folder
-    only. With `model` and `gpu_memory`, `memory` estimates which ways of training fit; that needs no rows or ε.
+    only. With `model`, `memory` estimates which ways of training fit, and with `rows` too, what they would
+    take. Neither needs an ε.
 
     Args:
         data: private preference data, to forecast quality from (default: plan from --rows)
@@ -243,16 +245,17 @@ def plan(
             each row is protected alone)
         account: say how many such runs fit on this ledger account (default: no account is read)
         fresh_coins: with data, plan to pay again for rows that were released before (default: off)
-        model: with --gpu-memory, say which ways of training this model fit (default: plan privacy alone)
+        model: say which ways of training this model fit, and how long they take (default: plan privacy alone)
         revision: the hub model's branch, tag or commit (default: main)
-        gpu_memory: with --model, one GPU's memory in GiB, such as 24 (default: plan privacy alone)
-        workers: with --gpu-memory, how many such GPUs there are (default: 1)
+        gpu_memory: with --model, one GPU's memory in GiB (default: 80)
+        workers: with --model, how many such GPUs there are (default: 1)
+        max_length: the most tokens of a prompt and one response (default: 1024, or the model's limit)
 
     Returns:
         What `privray plan --json` prints, as a dictionary: . Where they apply, also: advice, annotators,
-            batch_size, best_max_per_annotator, decision, delta, effective_sample_size, epochs, epsilon,
-            epsilon_per_visit, flip_probability, forecast, max_per_annotator, memory, method, noise_multiplier,
-            rows, runs_left, sampling_rate, saved, steps, unit.
+            batch_size, best_max_per_annotator, decision, delta, disk_bytes, effective_sample_size, epochs,
+            epsilon, epsilon_per_visit, flip_probability, forecast, gpu_hours, hours, max_per_annotator, memory,
+            method, modelled, noise_multiplier, rows, runs_left, sampling_rate, saved, steps, unit.
 
     Raises:
         InputError: an option or a file cannot be used as given.
@@ -399,7 +402,7 @@ def align(
     batch_size: int | None = None,
     revision: str | None = None,
     chat_template: str | PathLike[str] | None = None,
-    objective: Literal["dpo", "ipo", "simpo", "orpo", "kto"] | None = None,
+    objective: Literal["dpo", "ipo", "simpo", "orpo", "kto", "sft"] | None = None,
     loss: Literal["unbiased", "likelihood"] | None = None,
     denoise: bool | None = None,
     clip_norm: float | None = None,
@@ -479,7 +482,8 @@ def align(
         batch_size: pairs in a step, over all workers (default: chosen by the data's size)
         revision: the hub model's branch, tag or commit (default: main)
         chat_template: a Jinja file that lays out conversations (default: the model's own chat template)
-        objective: the preference loss that training minimizes (default: dpo for pairs, kto for thumbs)
+        objective: the loss that training minimizes; sft fine-tunes on conversations with no votes, by dp-sgd
+            (default: dpo for pairs, kto for thumbs)
         loss: correct for flips this way, with no teacher (default: likelihood, under --no-denoise; kto and
             orpo: unbiased)
         denoise: let a teacher that is fitted to the released votes label each pair, and keep the best
@@ -944,11 +948,12 @@ def evaluate(
     Returns:
         What `privray evaluate --json` prints, as a dictionary: saved, report, run, votes,
             pairs_in_training_data. Where they apply, also: against, characters, characters_interval,
-            chosen_log_ratio, chosen_log_ratio_interval, compared, conclusion, differences, drift,
-            drift_interval, groups, judge, kl, kl_interval, longer_answer_won, no_evidence_because,
-            opponent_characters, opponent_characters_interval, pairs, prompts, prompts_without_verdict,
-            rejected_log_ratio, rejected_log_ratio_interval, reward_accuracy, reward_accuracy_interval,
-            reward_auc, reward_auc_interval, reward_margin, reward_margin_interval, same_verdict_in_both_orders,
+            chosen_log_ratio, chosen_log_ratio_interval, compared, conclusion, conversations, differences,
+            drift, drift_interval, groups, judge, kl, kl_interval, longer_answer_won, loss, loss_change,
+            loss_change_interval, loss_interval, no_evidence_because, opponent_characters,
+            opponent_characters_interval, pairs, prompts, prompts_without_verdict, rejected_log_ratio,
+            rejected_log_ratio_interval, reward_accuracy, reward_accuracy_interval, reward_auc,
+            reward_auc_interval, reward_margin, reward_margin_interval, same_verdict_in_both_orders,
             shareable_page, thumbs, win_rate, win_rate_at_equal_kl, win_rate_at_equal_kl_interval,
             win_rate_at_equal_length, win_rate_at_equal_length_interval, win_rate_interval, worst_group.
 
@@ -985,7 +990,7 @@ def sweep(
     batch_size: int | None = None,
     revision: str | None = None,
     chat_template: str | PathLike[str] | None = None,
-    objective: Literal["dpo", "ipo", "simpo", "orpo", "kto"] | None = None,
+    objective: Literal["dpo", "ipo", "simpo", "orpo", "kto", "sft"] | None = None,
     loss: Literal["unbiased", "likelihood"] | None = None,
     denoise: bool | None = None,
     clip_norm: float | None = None,
@@ -1079,7 +1084,8 @@ def sweep(
         batch_size: pairs in a step, over all workers (default: chosen by the data's size)
         revision: the hub model's branch, tag or commit (default: main)
         chat_template: a Jinja file that lays out conversations (default: the model's own chat template)
-        objective: the preference loss that training minimizes (default: dpo for pairs, kto for thumbs)
+        objective: the loss that training minimizes; sft fine-tunes on conversations with no votes, by dp-sgd
+            (default: dpo for pairs, kto for thumbs)
         loss: correct for flips this way, with no teacher (default: likelihood, under --no-denoise; kto and
             orpo: unbiased)
         denoise: let a teacher that is fitted to the released votes label each pair, and keep the best
@@ -1264,7 +1270,7 @@ def serve(
     gpus_per_replica: float | None = None,
     threads: int | None = None,
     max_context: int | None = 4096,
-    max_concurrent: int | None = 32,
+    max_concurrent: int | None = None,
     max_queued: int | None = 128,
 ) -> ServeResult:
     """Serve models, the budget service and its dashboard.
@@ -1292,7 +1298,8 @@ def serve(
             1)
         threads: threads for each CPU replica (default: this machine's share, or 1 on a cluster)
         max_context: the most tokens that a prompt and its response may have together (default: 4096)
-        max_concurrent: how many requests one replica works on at once (default: 32)
+        max_concurrent: how many requests one replica works on at once (default: 1024 for vLLM on a GPU, or else
+            32)
         max_queued: how many requests may wait for a model before it answers HTTP 429 (default: 128)
 
     Returns:

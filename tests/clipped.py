@@ -40,10 +40,12 @@ def plain_sum(model, pairs):
     return total, norms, clip_norm
 
 
-def clipper_for(model, clip_norm, *, packed=True, opacus=False, recompute=False, dtype=torch.float32, row_tokens=60):
+def clipper_for(
+    model, clip_norm, *, packed=True, opacus=False, recompute=False, dtype=torch.float32, row_tokens=60, spare_bytes=0
+):
     device = torch.device("cuda" if torch.distributed.get_backend() == "nccl" else "cpu")
     sharded = ShardedModel(Policy(model, packed=packed and not opacus), device, dtype, row_tokens, recompute)
-    return PrivateGradient(sharded, clip_norm, 1, only_opacus=opacus)
+    return PrivateGradient(sharded, clip_norm, 1, only_opacus=opacus, spare_bytes=spare_bytes)
 
 
 def clipped_sum(clipper, pairs, losses=lambda _, log_probs: loss_of(log_probs)):

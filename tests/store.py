@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -12,6 +12,12 @@ import pytest
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     """Its file system. The variables that name it stay set."""
+    with serving(tmp_path_factory.mktemp("s3"), "127.0.0.1", os.environ.update) as system:
+        yield system
+
+
+@contextmanager
+def serving(folder, address, set_variables):
     import s3fs
 
     from tests.helpers import wait_until
@@ -19,10 +25,9 @@ def s3(tmp_path_factory):
 
     if not shutil.which("weed"):
         pytest.skip("SeaweedFS (`weed`, from conda-forge) is not installed")
-    folder, port = tmp_path_factory.mktemp("s3"), free_port()
-    keys = {"AWS_ACCESS_KEY_ID": "tests", "AWS_SECRET_ACCESS_KEY": uuid.uuid4().hex}
-    os.environ.update(keys, AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}", AWS_DEFAULT_REGION="us-east-1")
-    flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-admin.ui=false", "-webdav=false"]
+    port, keys = free_port(), {"AWS_ACCESS_KEY_ID": "tests", "AWS_SECRET_ACCESS_KEY": uuid.uuid4().hex}
+    set_variables(keys | {"AWS_ENDPOINT_URL": f"http://{address}:{port}", "AWS_DEFAULT_REGION": "us-east-1"})
+    flags = [f"-ip={address}", f"-ip.bind={address}", "-master.telemetry=false", "-admin.ui=false", "-webdav=false"]
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(
             ["weed", "mini", f"-dir={folder}", f"-s3.port={port}", *flags], stdout=log, stderr=log
@@ -34,7 +39,7 @@ def s3(tmp_path_factory):
             return system.pipe_file("tests/ready", b"1") or True
 
     try:
-        system = s3fs.S3FileSystem(use_listings_cache=False)
+        system = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
         wait_until(is_ready, 60)
         yield system
     finally:

@@ -147,7 +147,7 @@ def test_a_sweep_goes_on(editions):
     record = editions / "sweep/sweep.json"
     record.write_text(record.read_text().replace("/tmp/stored-3", str(editions)))
     given = {"model": editions / "base", "epsilons": 0.01, "max_steps": 1, "parallel": 1, "out": record.parent}
-    with pytest.raises(privray.InputError, match="began with --max-steps 1"):
+    with pytest.raises(privray.InputError, match="began with max_steps=1"):
         privray.sweep(editions / "third", **given | {"max_steps": 2})
     assert privray.sweep(editions / "third", **given)["ok"]
 
@@ -263,7 +263,7 @@ def test_a_release_of_untrimmed_text_is_extended_and_no_vote_is_tossed_twice(dat
     if not is_named:
         # The ledger knows these rows only as they were spelt then.
         rows = read_jsonl(unguarded / f"{data}.jsonl")
-        with pytest.raises(privray.InputError, match="--protect row"):
+        with pytest.raises(privray.InputError, match="protect='row'"):
             privray.release(rows, epsilon=0.01, out=out)
     elif latest != data:
         # The ledger has the later edition at the place where it was written, so its text is not at hand.

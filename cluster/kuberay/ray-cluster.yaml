@@ -1,5 +1,6 @@
 # The cluster for jobs. Its worker groups grow from nothing.
 # It needs KubeRay 1.6 or later, for `secretName`, and NVIDIA's driver 580 or later on the GPU nodes.
+# A node's own disk is too small for a model, so pods claim theirs from the default storage class, which should encrypt.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -23,10 +24,19 @@ spec:
             envFrom: &secrets [{secretRef: {name: privray-jobs}}]
             env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]
             resources:
-              limits: {cpu: "4", memory: 32Gi, ephemeral-storage: 300Gi}
+              limits: {cpu: "4", memory: 32Gi}
             volumeMounts:
               - {name: limits, mountPath: /home/privray/ray_bootstrap_config.yaml, subPath: limits.yaml}
-        volumes: [{name: limits, configMap: {name: privray-limits}}]
+              - &tmp {name: disk, mountPath: /tmp, subPath: tmp}
+              - &cache {name: disk, mountPath: /home/privray/.cache, subPath: cache}
+        securityContext: &writable {fsGroup: 1000}
+        volumes:
+          - {name: limits, configMap: {name: privray-limits}}
+          - &disk
+            name: disk
+            ephemeral:
+              volumeClaimTemplate:
+                spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 500Gi}}}
   workerGroupSpecs:
     - groupName: cpu
       minReplicas: 0
@@ -48,16 +58,24 @@ spec:
         metadata: *labelled
         spec:
           tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+          # Between zones, training is slow and each byte is billed.
+          affinity:
+            podAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+                - labelSelector: {matchLabels: {app: privray-jobs, ray.io/group: gpu}}
+                  topologyKey: topology.kubernetes.io/zone
+          securityContext: *writable
+          volumes: [*disk]
           containers:
             - name: worker
               image: privray:cuda
               envFrom: *secrets
+              volumeMounts: [*tmp, *cache]
               resources:
                 limits:
                   cpu: "64"
                   memory: 512Gi
                   nvidia.com/gpu: "8"
-                  ephemeral-storage: 500Gi
                   # On EKS, to train across nodes: use the image of Dockerfile.efa, a node group with EFA enabled, and
                   # AWS's EFA device plugin. Then ask for all of a node's devices, which are 32 on a p5.48xlarge.
                   # vpc.amazonaws.com/efa: "32"

@@ -40,7 +40,15 @@ spec:
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
               resources:
-                limits: {cpu: "4", memory: 16Gi, ephemeral-storage: 200Gi}
+                limits: {cpu: "4", memory: 16Gi}
+              volumeMounts: &cache [{name: disk, mountPath: /home/privray/.cache}]
+          securityContext: &writable {fsGroup: 1000}
+          # A node's own disk is too small for a model, so pods claim theirs from the default storage class.
+          volumes: &disk
+            - name: disk
+              ephemeral:
+                volumeClaimTemplate:
+                  spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 200Gi}}}
     workerGroupSpecs:
       - groupName: cpu
         minReplicas: 0
@@ -67,4 +75,7 @@ spec:
                 image: privray:cuda
                 envFrom: *secrets
                 resources:
-                  limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1", ephemeral-storage: 200Gi}
+                  limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
+                volumeMounts: *cache
+            securityContext: *writable
+            volumes: *disk

@@ -53,6 +53,10 @@ class LinearRewards:
         models = Describers(found("encoder", facts.encoder, encoder), prior)
         return LinearRewards(release.folder, receipt.with_totals(), models)
 
+    @property
+    def weight_bytes(self) -> int:
+        return self.models.weight_bytes
+
     def scorer(self, seed: int = 0) -> StartScorer:
         return partial(LinearScorer, Rewards.load(self.folder), self.models, seed)
 
@@ -91,6 +95,10 @@ class RewardRun:
 
     def scorer(self, seed: int = 0) -> StartScorer:
         return partial(_model_scorer, self.model, self.run.training.max_length, self.run.training.precision)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.model.weight_bytes
 
 
 def _of_scores(paid: Receipt, facts: Facts) -> Receipt:

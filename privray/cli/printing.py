@@ -123,6 +123,11 @@ def _plan(result: Result) -> Iterator[str]:
         instead = f"; it needs {way['fewest_gpus']} such GPUs" if way["fewest_gpus"] else ""
         outcome = ", with ".join(filter(None, ["fits", way["flags"]])) if way["fits"] else f"does not fit{instead}"
         yield f"  {way['training']:<14}{way['bytes_each'] / 2**30:>7,.1f} GiB  {outcome}"
+        if way["fits"] and way["hours"] is not None:
+            time = f"{way['hours']:,.2f} hours, {way['gpu_hours']:,.1f} GPU hours"
+            yield f"  {'':<27}{time} and {way['disk_bytes'] / 2**30:,.0f} GiB of disk"
+    if "modelled" in result:
+        yield result["modelled"]
     yield "Nothing was spent."
     if decision := result.get("decision"):
         yield from _decision(decision, result["annotators"] or result["rows"])
@@ -385,6 +390,8 @@ def _check(result: Result) -> Iterator[str]:
             and f": up to {_count(step['workers'], 'worker')}, of about {step['bytes_each'] / 2**30:.1f} GiB"
         )
         yield f"{step['name']} can run{needs or ''}."
+    if gpus := result.get("assumed_gpus"):
+        yield f"No cluster was named, so this assumes {_count(gpus, 'GPU')} of 80 GiB. Add --address to check the rest."
     yield "Nothing was run or spent."
 
 

@@ -201,8 +201,7 @@ def placed_for(
 
 
 def weight_bytes(source: ModelSource, precision: str | None) -> float:
-    folder = source.weights.folder
-    stored = max(sum(file.stat().st_size for file in folder.glob(kind)) for kind in ("*.safetensors", "*.bin"))
+    folder, stored = source.weights.folder, source.weight_bytes
     if precision is None:
         return stored
     config = json.loads((folder / "config.json").read_bytes())

@@ -57,5 +57,5 @@ class SiloRun(StageRun):
         done = 0 if self.is_leased else max(number - 1, 0) * self._terms.local_steps
         for step in islice(steps_to_take(self.plan, self.stage, done, self.device), self._terms.local_steps):
             self._publish(step, {"step": step, "stage": self.stage.name, **self._step(step)})
-        self._flush()
+        self._flush_later()()
         return as_vector(self.model.trainable)

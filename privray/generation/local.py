@@ -7,8 +7,24 @@ from dataclasses import dataclass
 from itertools import count
 
 from privray.data.pairs import Conversation
-from privray.generation.protocols import Candidate, Engine, Generated, ResponseSettings, Sampling, Sequence
-from privray.models.loading import has_fused_experts, load_config, load_model, own_end_tokens, position_limit
+from privray.generation.protocols import (
+    Candidate,
+    Engine,
+    Generated,
+    ResponseSettings,
+    Sampling,
+    Sequence,
+    choose_engine,
+    require_divisible,
+)
+from privray.models.loading import (
+    has_fused_experts,
+    inner_matrices,
+    load_config,
+    load_model,
+    own_end_tokens,
+    position_limit,
+)
 from privray.models.source import ADAPTER_CONFIG, ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.runtime.errors import InputError
@@ -35,8 +51,7 @@ class LocalGenerator:
         config = load_config(source).get_text_config()
         limit = position_limit(config)
         sampling = sampling._replace(max_new_tokens=sampling.max_new_tokens or min(256, limit // 2))
-        if getattr(config, "num_attention_heads", tensor_parallel) % tensor_parallel:
-            raise InputError(f"--tensor-parallel must divide the generator's {config.num_attention_heads} heads")
+        require_divisible(config, tensor_parallel)
         context = min(limit, _MAX_PROMPT_TOKENS + sampling.max_new_tokens)
         return LocalGenerator(source, engine, sampling, tensor_parallel, context)
 
@@ -141,6 +156,30 @@ class LocalWriter:
                 over.append(step.sequence)
         if over:
             self.engine.remove(over)
+
+
+def engine_for(source: ModelSource, asked: str | None, tensor_parallel: int = 1) -> str:
+    """Choose as `choose_engine` does, but never vLLM for an adapter that it would not apply in full."""
+    engine = choose_engine(asked, tensor_parallel)
+    if engine == "vllm" and (reason := why_not_on_vllm(source)):
+        if asked or tensor_parallel > 1:
+            raise InputError(f"{reason}; merge it with `privray export`, or use --engine transformers")
+        return "transformers"
+    return engine
+
+
+def why_not_on_vllm(source: ModelSource) -> str | None:
+    if not source.base:
+        return None
+    adapter, name = json.loads((source.folder / ADAPTER_CONFIG).read_bytes()), f"an adapter on {source.base.name}"
+    if adapter.get("peft_type") != "LORA" or adapter.get("use_dora"):
+        return f"{name} is not plain LoRA"
+    targets = {target.rpartition(".")[2] for target in adapter["target_modules"]}
+    if not targets <= inner_matrices(source.base) or adapter.get("modules_to_save"):
+        return f"{name} changes more than its inner layers"
+    if adapter.get("rank_pattern") or adapter.get("alpha_pattern"):
+        return f"{name} scales its layers differently, which vLLM ignores"
+    return None
 
 
 def start_engine(name: str, source: ModelSource, context: int, gpus: float = 0, max_lora_rank: int = 0) -> Engine:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from privray.data.pairs import Conversation
 from privray.models.source import ModelSource
@@ -61,17 +61,25 @@ class Engine(Protocol):
     def step(self) -> list[Step]: ...
 
 
-def choose_engine(asked: str | None, tensor_parallel: int, *, is_adapter: bool = False) -> str:
-    fallback_reason = None
-    if find_spec("vllm") is None:
-        fallback_reason = "vLLM is not installed (it is the `vllm` extra)"
-    elif is_adapter:
-        fallback_reason = "the generator is a LoRA adapter, which runs on transformers; merge it into its base first"
-    if asked == "vllm" and fallback_reason:
-        raise InputError(f"--engine vllm cannot be used: {fallback_reason}")
-    if tensor_parallel > 1 and (fallback_reason or asked == "transformers"):
-        raise InputError(f"--tensor-parallel needs vLLM and GPUs, but {fallback_reason or '--engine is transformers'}")
-    return asked or ("transformers" if fallback_reason else "vllm")
+def choose_engine(asked: str | None, tensor_parallel: int) -> str:
+    missing = None if find_spec("vllm") else "vLLM is not installed (it is the `vllm` extra)"
+    if asked == "vllm" and missing:
+        raise InputError(f"--engine vllm cannot be used: {missing}")
+    if tensor_parallel > 1 and (missing or asked == "transformers"):
+        raise InputError(f"--tensor-parallel needs vLLM and GPUs, but {missing or '--engine is transformers'}")
+    return asked or ("transformers" if missing else "vllm")
+
+
+def require_divisible(config: Any, tensor_parallel: int) -> None:
+    """vLLM deals out the heads evenly. Key heads are dealt out too, or else each is copied as often."""
+    heads = getattr(config, "num_attention_heads", tensor_parallel)
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    if heads % tensor_parallel:
+        raise InputError(f"--tensor-parallel must divide the generator's {heads} heads")
+    if key_heads % tensor_parallel and tensor_parallel % key_heads:
+        raise InputError(
+            f"--tensor-parallel must divide the generator's {key_heads} key heads, or be a multiple of them"
+        )
 
 
 class ResponseSettings(NamedTuple):

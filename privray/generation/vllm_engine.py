@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from privray.generation.protocols import Sequence, Step, Token
-from privray.models.loading import inner_matrices
+from privray.models.loading import inner_matrices, load_config
+from privray.models.sizing import ModelSize
 from privray.models.source import ModelSource
-from privray.runtime.errors import PrivRayError, first_line
+from privray.runtime.errors import InputError, PrivRayError, first_line
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Adapters that one batch may mix. Others wait their turn.
@@ -36,6 +37,10 @@ _ON_CPU = {"dtype": "float32", "enforce_eager": True, "enable_chunked_prefill": 
 class VllmEngine:
     def __init__(self, source: ModelSource, context: int, gpus: float = 0, max_lora_rank: int = 0) -> None:
         options: dict[str, Any] = {"gpu_memory_utilization": 0.9 * min(1, gpus)} if gpus else {}
+        if 0 < gpus < 1:
+            # vLLM sizes its cache by what is free as it starts, and would count a neighbour's weights as its own.
+            share = 0.9 * gpus * torch.cuda.get_device_properties(0).total_memory
+            options["kv_cache_memory_bytes"] = cache_bytes(source, share)
         if max_lora_rank:
             rank = next((rank for rank in _LORA_RANKS if rank >= max_lora_rank), max_lora_rank)
             options |= {"enable_lora": True, "max_loras": _LORAS_AT_ONCE, "max_lora_rank": rank}
@@ -92,6 +97,14 @@ class VllmEngine:
                 steps.append(Step(sequence.id, token, prompt))
                 prompt = None
         return steps
+
+
+def cache_bytes(source: ModelSource, share: float) -> int:
+    """Give what is left of an engine's `share` of a GPU for its attention cache."""
+    needed = ModelSize.of(load_config(source)).to_generate(1, 2)
+    if needed >= share:
+        raise InputError(f"{source.name} needs over {needed / 2**30:.1f} GiB of a GPU, and has {share / 2**30:.1f}")
+    return int(share - needed)
 
 
 def _why_not_applied(worker: Any, request: Any) -> str | None:

@@ -3,31 +3,33 @@
 from collections.abc import Callable
 from typing import Any
 
-from privray.generation.protocols import choose_engine
+from privray.generation.protocols import choose_engine, require_divisible
 from privray.jobs.steps import Step
 from privray.models.lora import DEFAULT_RANK
-from privray.runtime.capacity import find_capacity, live_capacity
+from privray.models.sizing import ModelSize
+from privray.runtime.capacity import Capacity, find_capacity, live_capacity
 from privray.runtime.errors import InputError
 from privray.runtime.locations import is_url
-from privray.runtime.placement import describe_gpu, find_workers, size_pools
-from privray.training.memory import ModelSize, is_tight
+from privray.runtime.placement import Workers, describe_gpu, find_workers, size_pools
 from privray.workflows.align.options import RUN_OPTIONS
 from privray.workflows.model_config import read_config
 
+# Where there is no cluster to ask, each GPU is taken to have this much.
+ASSUMED_GPU_BYTES = 80 << 30
 # The step that will write a location, if any will.
 Maker = Callable[[str], Step | None]
 
 
-def require_room(step: Step, maker: Maker) -> dict[str, Any]:
-    """Give `workers` and `bytes_each`, where they apply."""
+def require_room(step: Step, maker: Maker, gpus: int | None = None) -> dict[str, Any]:
+    """Give `workers` and `bytes_each`, where they apply. With `gpus`, so many are assumed, and Ray is not asked."""
     try:
         if step.command in RUN_OPTIONS:
-            return _training(step.options, _config(step.options.model, step.options.revision, maker))
+            return _training(step.options, _config(step.options.model, step.options.revision, maker), gpus)
         if step.command in ("sweep", "audit instances"):
             alone = step.options.model_copy(update={"workers": step.options.workers or 1})
-            return _training(alone, _config(alone.model, alone.revision, maker))
+            return _training(alone, _config(alone.model, alone.revision, maker), gpus)
         if step.command == "synth" and not is_url(step.options.generator):
-            return _generating(step.options, _config(step.options.generator, step.options.revision, maker))
+            return _generating(step.options, _config(step.options.generator, step.options.revision, maker), gpus)
     except InputError as error:
         raise InputError(f"step {step.name}: {error}") from None
     return {"workers": None, "bytes_each": None}
@@ -44,20 +46,21 @@ def _config(name: str, revision: str | None, maker: Maker) -> Any:
     return read_config(name, revision, base_of)
 
 
-def _training(options: Any, config: Any) -> dict[str, Any]:
-    workers, size = find_workers(options.workers), ModelSize.of(config)
-    row_tokens, recompute = options.row_tokens or workers.row_tokens, options.activation_checkpointing
-    if recompute is None:
-        recompute = is_tight(config.get_text_config(), row_tokens, workers.gpu_memory)
-    value_bytes = 2 if options.precision == "bf16" or (options.precision is None and workers.has_bf16) else 4
-    rank, nf4 = options.adapter.rank if options.adapter else 0, bool(options.quantize)
+def _training(options: Any, config: Any, gpus: int | None) -> dict[str, Any]:
+    workers = Workers(options.workers or gpus, 1, ASSUMED_GPU_BYTES, True) if gpus else find_workers(options.workers)
+    if gpus and workers.count > gpus:
+        raise InputError(f"--workers {workers.count} needs as many GPUs, but the spec is for {gpus}")
+    is_bf16 = options.precision == "bf16" or (options.precision is None and workers.has_bf16)
+    size, shape = ModelSize.of(config), options.pass_shape(workers.count, workers.row_tokens, is_bf16=is_bf16)
+    rank, recompute = shape.lora_rank, size.fit(shape, workers.gpu_memory, options.activation_checkpointing)[0]
 
-    def needed(count: int = workers.count, rank: int = rank, recompute: bool = recompute, nf4: bool = nf4) -> int:
-        return size.to_train(count, rank, value_bytes, row_tokens, recompute, quantized=nf4)
+    def needed(count: int = workers.count, rank: int = rank, recompute: bool = recompute, nf4: bool = False) -> int:
+        changed = shape._replace(workers=count, lora_rank=rank, quantized=nf4 or shape.quantized)
+        return size.to_train(changed, recompute)
 
     room = workers.gpu_memory or _ram_for(workers.cpus_each)
     if needed() > room:
-        most = int(find_capacity().total("GPU"))
+        most = gpus or int(find_capacity().total("GPU"))
         enough = next((count for count in range(workers.count, 513) if needed(count) <= room), None)
         cures = []
         if enough and workers.use_gpu:
@@ -75,10 +78,13 @@ def _training(options: Any, config: Any) -> dict[str, Any]:
     return {"workers": workers.count, "bytes_each": needed()}
 
 
-def _generating(options: Any, config: Any) -> dict[str, Any]:
-    engine, size = choose_engine(options.engine, options.tensor_parallel), ModelSize.of(config)
-    pool = size_pools(find_capacity(), engine, options.min_actors, options.max_actors, options.tensor_parallel)[0]
-    room, value_bytes = (describe_gpu()[0], 2) if pool.gpus else (_ram_for(pool.threads), 4)
+def _generating(options: Any, config: Any, gpus: int | None) -> dict[str, Any]:
+    engine, size = "vllm" if gpus else choose_engine(options.engine, options.tensor_parallel), ModelSize.of(config)
+    require_divisible(config.get_text_config(), options.tensor_parallel)
+    capacity = Capacity([({"GPU": gpus, "CPU": 8 * gpus}, 1)]) if gpus else find_capacity()
+    pool = size_pools(capacity, engine, options.min_actors, options.max_actors, options.tensor_parallel)[0]
+    room = ASSUMED_GPU_BYTES if gpus else describe_gpu()[0] if pool.gpus else _ram_for(pool.threads)
+    value_bytes = 2 if pool.gpus else 4
     needed = size.to_generate(options.tensor_parallel, value_bytes)
     if needed > room:
         enough = pool.gpus and next((gpus for gpus in (2, 4, 8) if size.to_generate(gpus, 2) <= room), None)

@@ -53,6 +53,17 @@ def check_job(job: Job, *, on_cluster: bool) -> dict[str, Any]:
     return {"command": "check", "steps": needs}
 
 
+def check_on_paper(job: Job) -> dict[str, Any]:
+    """Check a spec against the GPUs that it names, with no cluster. Its data and its ledger are not reached."""
+    made = {step.options.out.rstrip("/"): step for step in job.steps if step.takes("out")}
+
+    def maker(location: str) -> Step | None:
+        return next((step for out, step in made.items() if f"{location}/".startswith(f"{out}/")), None)
+
+    needs = [{"name": step.name, **require_room(step, maker, job.gpus)} for step in job.steps]
+    return {"command": "check", "steps": needs, "assumed_gpus": job.gpus}
+
+
 def _maker(made: dict[str, Step], location: str) -> Step | None:
     """The step that will write it."""
     return next((step for out, step in made.items() if f"{absolute(location)}/".startswith(f"{out}/")), None)

@@ -8,8 +8,10 @@ from typing import Any
 from privray.jobs.options import JobOptions, JobsOptions, LogOptions, SubmitOptions
 from privray.jobs.sending import send, with_owners_figures
 from privray.jobs.steps import read_job
+from privray.runtime.cluster import has_callers_cluster
 from privray.runtime.errors import InputError
 from privray.runtime.jobs import Jobs, is_jobs_address
+from privray.runtime.placement import local_gpus
 from privray.workflows.options import flag
 from privray.workflows.serve.options import ServeOptions
 from privray.workflows.serve.workflow import deploy
@@ -31,8 +33,10 @@ def run(options: SubmitOptions) -> dict[str, Any]:
     if unusable := options.given("detach", "pass_env"):
         raise InputError(f"{flag(unusable[0])} needs --address")
     if options.check or job.gpus:
-        from privray.jobs.preflight import check_job
+        from privray.jobs.preflight import check_job, check_on_paper
 
+        if options.check and not has_callers_cluster() and job.gpus > local_gpus():
+            return check_on_paper(job)
         checked = check_job(job, on_cluster=bool(os.environ.get("RAY_ADDRESS")))
         if options.check:
             return checked

@@ -1,5 +1,7 @@
 """Load a model's config and weights."""
 
+import hashlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from privray.models.policy import Policy
 from privray.models.source import ADAPTER_CONFIG, ModelSource
 from privray.models.vision import auto_class, set_aside
 from privray.runtime.errors import InputError, first_line
+from privray.runtime.model_cache import cached
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -21,7 +24,7 @@ def load_config(source: ModelSource) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        config = AutoConfig.from_pretrained(source.weights.folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(source.weights.small_files, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"transformers cannot read model {source.name!r}: {first_line(error)}") from None
     # gpt-oss is published in MXFP4 alone, which unpacks to bf16 exactly.
@@ -47,7 +50,7 @@ def position_limit(text_config: Any) -> int:
 
 def own_end_tokens(source: ModelSource) -> list[int]:
     """Give the tokens that the model's makers end a response with, which its chat template may not all show."""
-    folder = source.weights.folder
+    folder = source.weights.small_files
     if (folder / "generation_config.json").exists():
         ends = GenerationConfig.from_pretrained(folder).eos_token_id
     else:
@@ -67,12 +70,27 @@ def from_files(kind: Any, source: ModelSource, config: Any, *, only_shapes: bool
     options |= {"device_map": "meta"} if only_shapes else {}
     options |= {"quantization_config": Mxfp4Config(dequantize=True)} if _is_mxfp4(config) else {}
     # Left to itself, transformers would download kernels from the hub, and run those in place of what was checked.
-    return kind.from_pretrained(source.weights.folder, config=config, use_kernels=False, **options)
+    return kind.from_pretrained(source.stacked or source.weights.folder, config=config, use_kernels=False, **options)
 
 
 def has_fused_experts(config: Any) -> bool:
     """Say whether experts are stacked on loading. Their files mostly hold each apart, so that copies them all."""
     return any(map(fused_experts, skeleton(config).modules()))
+
+
+def with_experts_stacked(source: ModelSource) -> ModelSource:
+    """Stack the experts once for this node, on its disk. Its workers then map that copy, and none holds the model."""
+    config, folder = load_config(source), source.weights.folder
+    if _is_mxfp4(config) or not has_fused_experts(config):
+        return source
+    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.glob("*.safetensors"))]
+
+    def write(copy: Path) -> None:
+        model = from_files(auto_class(config), source, config, dtype="auto")
+        model.save_pretrained(copy, save_original_format=False, max_shard_size="4GB")
+
+    key = hashlib.sha256(repr((str(folder), source.weights.revision, files, transformers.__version__)).encode())
+    return replace(source, stacked=cached(key.hexdigest()[:32], sum(size for _, size, _ in files), write))
 
 
 def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options: Any) -> Any:

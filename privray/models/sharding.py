@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -52,7 +52,7 @@ class ShardedModel:
         # shard and freed, so no worker ever holds the whole model.
         for module in [*policy.blocks(), policy]:
             for parameter in module.parameters():
-                if type(parameter) is nn.Parameter and parameter.is_floating_point():
+                if not isinstance(parameter, DTensor) and parameter.is_floating_point():
                     parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
             # Packed experts are unpacked to run, and the backward pass must not keep those copies.
             is_recomputed = recompute or (quantize and any(map(fused_experts, module.modules())))
@@ -68,6 +68,21 @@ class ShardedModel:
         if not isinstance(policy, FSDPModule):
             policy.to(device)
         self.trainable = {name: p for name, p in policy.model.named_parameters() if p.requires_grad}
+
+    def keep_gathered(self, room: int) -> int:
+        """From now on, hold the layers that fit in `room` bytes from one pass to the next. Gives the room that is left.
+
+        They are let go by `release`, which must come before the weights change.
+        """
+        inner = {weight for block in self.policy.blocks() for weight in block.parameters()}
+        for unit in [self.policy, *self.policy.blocks()]:
+            own = [weight for weight in unit.parameters() if unit is not self.policy or weight not in inner]
+            size = sum(w.numel() * (self.dtype.itemsize if w.is_floating_point() else w.element_size()) for w in own)
+            if isinstance(unit, FSDPModule) and size <= room:
+                unit.set_reshard_after_forward(False, recurse=False)
+                unit.set_reshard_after_backward(False, recurse=False)
+                room -= size
+        return room
 
     def shares(self, pairs: Sequence[TokenPair]) -> list[list[int]]:
         """This worker's passes for a batch, as indexes into `pairs`. It must run every one, even an empty one."""
@@ -89,7 +104,7 @@ class ShardedModel:
         for indexes, log_probs in self.passes(pairs):
             if indexes:
                 scores[indexes] = log_probs
-        self.after_scoring()
+        self.release()
         dist.all_reduce(scores)
         return scores
 
@@ -104,7 +119,8 @@ class ShardedModel:
                 dist.broadcast(flag, src=0)
                 is_done = bool(flag)
 
-    def after_scoring(self) -> None:
-        # With no backward pass to do it, the root would keep gathered weights that then go stale.
-        if isinstance(self.policy, FSDPModule):
-            self.policy.reshard()
+    def release(self) -> None:
+        """Let go of gathered weights, which would go stale. With no backward pass, FSDP keeps the root's."""
+        for unit in [self.policy, *self.policy.blocks()]:
+            if isinstance(unit, FSDPModule):
+                unit.reshard()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -34,17 +35,31 @@ class ModelSource:
     place: Path
     base: "ModelSource | None" = None
     chat_template: str | None = None
+    # A copy of its weights on this node, in the layout that they have in memory.
+    stacked: Path | None = None
 
     @property
     def folder(self) -> Path:
         """The files on this node, which downloads them if need be."""
-        if self.on_hub and not any(_weight_files(self.place, patterns) for patterns in _WEIGHTS):
+        if self.on_hub and not _has_all_weights(self.place):
             return _download(self.name, self.revision)
         return on_this_node(self.place)
 
     @property
+    def small_files(self) -> Path:
+        """A folder on this node with the config and the tokenizer. It downloads no weights."""
+        if self.on_hub and not _has_all_weights(self.place):
+            return _snapshot(self.name, self.revision, _SMALL_FILES)
+        return on_this_node(self.place, without=(".safetensors", ".bin"))
+
+    @property
     def weights(self) -> "ModelSource":
         return self.base or self
+
+    @property
+    def weight_bytes(self) -> int:
+        folder = self.weights.folder
+        return max(sum(file.stat().st_size for file in folder.glob(kind)) for kind in ("*.safetensors", "*.bin"))
 
     @property
     def identity(self) -> str:
@@ -66,7 +81,7 @@ class ModelSource:
 
     @property
     def tokenizer_folder(self) -> Path:
-        return self.folder if (self.folder / "tokenizer_config.json").exists() else self.weights.folder
+        return own if ((own := self.small_files) / "tokenizer_config.json").exists() else self.weights.small_files
 
     @property
     def licence(self) -> dict[str, str]:
@@ -167,6 +182,15 @@ def _weight_files(folder: Path, patterns: list[str]) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern))
 
 
+def _has_all_weights(folder: Path) -> bool:
+    """A download that was cut short leaves some of a model's shards, whose names say how many there are."""
+    files = next((files for patterns in _WEIGHTS if (files := _weight_files(folder, patterns))), [])
+    counts = [int(found[1]) for file in files if (found := re.search(r"-\d+-of-(\d+)\.", file.name))]
+    has_index = any(folder.glob("*.index.json"))
+    has_config = any((folder / name).exists() for name in _CONFIGS)
+    return bool(files) and has_config and (not counts or (has_index and len(counts) >= max(counts)))
+
+
 def _digest(folder: Path, place: Path) -> str:
     weights = next((files for patterns in _WEIGHTS if (files := _weight_files(folder, patterns))), [])
     configs = [path for name in _CONFIGS if (path := folder / name).exists()]
@@ -183,8 +207,10 @@ def require_model(name: str, revision: str | None) -> Path:
 def _download(name: str, revision: str | None) -> Path:
     for patterns in _WEIGHTS:
         folder = _snapshot(name, revision, _SMALL_FILES + patterns)
-        if _weight_files(folder, patterns):
+        if _has_all_weights(folder):
             return folder
+        if _weight_files(folder, patterns):
+            raise InputError(f"model {name!r} is only partly downloaded, and the hub did not supply the rest")
     raise InputError(f"model {name!r} has no weights in a format that transformers reads")
 
 

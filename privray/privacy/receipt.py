@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from privray.privacy.facts import Facts, Holders, ModelName, Training
 from privray.privacy.guarantee import Guarantee, Unit, as_typed, totals_by_unit
 from privray.runtime.errors import InputError
-from privray.runtime.storage import file_digest, files_under, is_partial, write_atomically
+from privray.runtime.storage import file_digests, files_under, is_partial, write_atomically
 
 _PREFIX = "ed25519:"
 PUBLIC_KEY = re.compile(_PREFIX + "[0-9a-f]{64}")
@@ -241,10 +241,20 @@ class Receipt(Cost):
     def with_totals(self) -> "Receipt":
         return self.model_copy(update={"totals": self.lineage_totals()})
 
-    def seal(self, folder: Path, only: list[str] | None = None, sign: "Sign | None" = None) -> "Receipt":
-        """Write this receipt into a folder, covering `only` those files, or else all that it holds."""
-        names = files_under(folder) if only is None else only
-        files = {name: file_digest(folder / name) for name in names if name != RECEIPT}
+    def seal(
+        self,
+        folder: Path,
+        only: list[str] | None = None,
+        sign: "Sign | None" = None,
+        known: dict[str, str] | None = None,
+    ) -> "Receipt":
+        """Write this receipt into a folder, covering `only` those files, or else all that it holds.
+
+        `known` has the digests of files that were read a moment ago, for a receipt in a folder inside this one.
+        """
+        names = [name for name in (files_under(folder) if only is None else only) if name != RECEIPT]
+        digests = (known or {}) | file_digests(folder, [name for name in names if name not in (known or {})])
+        files = {name: digests[name] for name in names}
         sealed = self.with_totals().model_copy(update={"files": files, "signature": None})
         if sign:
             sealed = sealed.model_copy(update={"signature": sign(json.loads(sealed.model_dump_json()))})
@@ -258,12 +268,13 @@ class Receipt(Cost):
         """How the files whose names start with `under` differ from what was sealed."""
         problems = []
         present = set(files_under(folder))
+        found = file_digests(folder, [name for name in self.files if name.startswith(under) and name in present])
         for name, digest in self.files.items():
             if not name.startswith(under):
                 continue
             if name not in present:
                 problems.append(f"{name} is missing")
-            elif file_digest(folder / name) != digest:
+            elif found[name] != digest:
                 problems.append(f"{name} has changed")
         # Loaders take whatever these folders hold, so a file added there changes the artifact.
         loaded = ("pairs/", "model/", "reference/")

@@ -39,6 +39,10 @@ class Describers(NamedTuple):
                 raise InputError(f"--{name} must be public, but {source.name} has a receipt, so it saw private data")
         return found
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(model.weight_bytes for model in (self.encoder, self.prior) if model)
+
     def default_features(self) -> Features:
         """A causal model's states for a response have read its prompt. An encoder's would be mixed up with it."""
         is_causal = not (self.encoder.folder / "modules.json").exists() and self.encoder.is_causal

@@ -63,7 +63,7 @@ def score_with_features(model: ShardedModel, pairs: Sequence[TokenPair]) -> Tens
                 means = _mean_states(states, own, model.policy.packed)
                 means = torch.nn.functional.pad(means, (0, -means.shape[1] % width)).view(len(own), -1, width).sum(1)
                 found[indexes] = torch.cat([log_probs, means, lengths.log(), log_probs / lengths], dim=1)
-    model.after_scoring()
+    model.release()
     dist.all_reduce(found)
     first, second = found.view(len(pairs), 2, -1).unbind(1)
     return torch.cat([first[:, :1], second[:, :1], (first - second)[:, 1:]], dim=1)

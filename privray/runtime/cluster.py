@@ -14,8 +14,12 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from privray.runtime.console import say
 from privray.runtime.errors import InputError, PrivRayError, first_line
+from privray.runtime.home import new_owner_file
+from privray.runtime.storage import write_atomically
 
 NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -56,6 +60,7 @@ _KEPT_AT_IMPORT = {
 
 # The folders of the private Rays that this process has started.
 _own_roots: list[Path] = []
+_TRIES_TO_START, _LOG_END = 3, 20_000
 
 
 def _impose(variables: dict[str, str]) -> None:
@@ -90,6 +95,23 @@ def connect(address: str | None = None) -> None:
             raise PrivRayError(f"no Ray cluster answers at {address}") from error
         return
 
+    for tries_left in reversed(range(_TRIES_TO_START)):
+        try:
+            _start_here(quiet)
+            return
+        # Ray's own timeout is a bare Exception. Its 30 s cannot be changed, but a later try finds its files cached.
+        except Exception as error:
+            if not (tries_left and "timed out" in str(error)):
+                raise PrivRayError(
+                    f"Ray did not start: {first_line(error).partition('. ')[0].rstrip('.')}. "
+                    "Try again when this machine is less busy, or name a running cluster in RAY_ADDRESS"
+                ) from error
+            say("Ray is slow to start on this machine. Trying again.")
+
+
+def _start_here(options: dict[str, Any]) -> None:
+    import ray
+
     # Ray opens its own folder to all users, so that goes inside a 0700 one. Sockets need a short path.
     root = Path(tempfile.mkdtemp(prefix="privray-", dir="/tmp"))
     atexit.register(_stop, root)
@@ -101,15 +123,22 @@ def connect(address: str | None = None) -> None:
     try:
         with environment(_FEWER_TIMERS | private_home(root)):
             _on_a_lasting_thread(
-                partial(ray.init, address="local", include_dashboard=False, _temp_dir=str(root / "ray"), **quiet)
+                partial(ray.init, address="local", include_dashboard=False, _temp_dir=str(root / "ray"), **options)
             )
-    # Ray's own timeout is a bare Exception.
-    except Exception as error:
+    except Exception:
         _stop(root)
-        raise PrivRayError(
-            f"Ray did not start: {first_line(error).partition('. ')[0].rstrip('.')}. "
-            "Try again when this machine is less busy, or name a running cluster in RAY_ADDRESS"
-        ) from error
+        raise
+
+
+def kept_logs(details: str = "") -> str:
+    """Save `details` and the ends of the workers' logs, which a private Ray deletes. Gives words that say where."""
+    logs = (file for root in _own_roots for file in root.glob("ray/session_latest/logs/worker-*"))
+    ends = (f"== {file.name}\n{file.read_text(errors='replace')[-_LOG_END:]}" for file in logs if file.stat().st_size)
+    try:
+        write_atomically(file := new_owner_file("failures", ".log"), "\n".join([details, *ends]))
+    except (OSError, PrivRayError):
+        return ""
+    return f" (more is in {file})"
 
 
 def has_callers_cluster() -> bool:

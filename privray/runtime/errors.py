@@ -26,3 +26,12 @@ class BudgetError(PrivRayError):
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit ours. Not for errors that may quote private data."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def root_cause(error: BaseException) -> str:
+    """Give the first line of the error that began it all, and its last, where NCCL says what really went wrong."""
+    seen = {id(error)}
+    while error.__cause__ and id(error.__cause__) not in seen:
+        seen.add(id(error := error.__cause__))
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return " … ".join(dict.fromkeys([lines[0], lines[-1]]))

@@ -8,9 +8,10 @@ import mmap
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -18,6 +19,9 @@ from privray.runtime.errors import InputError, first_line
 from privray.runtime.model_cache import cached
 
 _APPEND_SECONDS = 5
+# One connection to a store carries far less than a node's link, so a file moves in parts, and several files at once.
+_PART_BYTES, _PARTS_AT_ONCE, FILES_AT_ONCE = 8 << 20, 16, 4
+_MOST_PARTS = 9000
 
 
 def is_s3(location: str) -> bool:
@@ -46,7 +50,12 @@ def _on_s3(path: str) -> Path:
     from upath import UPath
 
     # Other processes write here too, so a remembered listing would be wrong.
-    place: Any = UPath(f"s3://{path}", use_listings_cache=False)
+    place: Any = UPath(
+        f"s3://{path}",
+        use_listings_cache=False,
+        max_concurrency=_PARTS_AT_ONCE,
+        config_kwargs={"max_pool_connections": _PARTS_AT_ONCE * FILES_AT_ONCE},
+    )
     bucket, _, key = path.partition("/")
     try:
         place.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
@@ -86,10 +95,39 @@ def remove_folder(folder: Any, keep: tuple[str, ...] = ()) -> None:
         folder.fs.rm_file((folder / name).path)
 
 
-def copy_file(source: Path, target: Path) -> None:
+def copy_file(source: Any, target: Any) -> None:
     make_folder(target.parent)
-    with source.open("rb") as reading, target.open("wb") as writing:
-        shutil.copyfileobj(reading, writing, 8 << 20)
+    if is_remote(source) and is_remote(target):
+        source.fs.cp_file(source.path, target.path)
+    elif is_remote(source):
+        source.fs.get_file(source.path, str(target), chunksize=_PART_BYTES)
+    elif is_remote(target):
+        part = max(_PART_BYTES, source.stat().st_size // _MOST_PARTS)
+        target.fs.put_file(str(source), target.path, chunksize=part)
+    else:
+        shutil.copyfile(source, target)
+
+
+def copy_files(source: Path, target: Path, names: Iterable[str]) -> None:
+    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        list(pool.map(lambda name: copy_file(source / name, target / name), names))
+
+
+def read_parts(path: Any, start: int = 0, size: int | None = None) -> Iterator[bytes]:
+    """Yield `size` bytes from `start`, or all to the end, in order and with few held at once."""
+    end = path.stat().st_size if size is None else start + size
+    if not is_remote(path):
+        with path.open("rb") as file:
+            file.seek(start)
+            yield from (file.read(min(_PART_BYTES, end - at)) for at in range(start, end, _PART_BYTES))
+        return
+    for first in range(start, end, _PARTS_AT_ONCE * _PART_BYTES):
+        starts = list(range(first, end, _PART_BYTES)[:_PARTS_AT_ONCE])
+        ends = [min(end, at + _PART_BYTES) for at in starts]
+        for part in path.fs.cat_ranges([path.path] * len(starts), starts, ends, on_error="return"):
+            if isinstance(part, Exception):
+                raise part
+            yield part
 
 
 def open_in_parts(path: Any) -> IO[bytes]:
@@ -101,25 +139,27 @@ def mapped(path: Path) -> mmap.mmap:
     """A store's object is first copied to a file with no name, so nothing is left of it after any exit."""
     with tempfile.TemporaryFile() if is_remote(path) else path.open("rb") as file:
         if is_remote(path):
-            with path.open("rb") as stored:
-                shutil.copyfileobj(stored, file, 8 << 20)
+            file.writelines(read_parts(path))
             file.flush()
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def on_this_node(folder: Path) -> Path:
-    """Give a mounted folder for libraries that need one. A store's is downloaded once a node and version."""
+def on_this_node(folder: Path, *, without: tuple[str, ...] = ()) -> Path:
+    """Give a mounted folder for libraries that need one. A store's is downloaded once a node and version.
+
+    Files whose names end as one of `without` may be left out.
+    """
     if not is_remote(folder):
         return folder
-    files = {name: info for name, info in listing(folder).items() if ".." not in name.split("/")}
+    files = {
+        name: info
+        for name, info in listing(folder).items()
+        if ".." not in name.split("/") and not name.endswith(without)
+    }
     versions = sorted((name, info["ETag"], info["size"]) for name, info in files.items())
 
-    def download(stage: Path) -> None:
-        for name in files:
-            copy_file(folder / name, stage / name)
-
     key = hashlib.sha256(repr((str(folder), versions)).encode()).hexdigest()[:32]
-    return cached(key, sum(size for *_, size in versions), download)
+    return cached(key, sum(size for *_, size in versions), lambda stage: copy_files(folder, stage, files))
 
 
 @contextmanager
@@ -130,24 +170,46 @@ def written_here(folder: Path) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory() as name:
         yield Path(name)
-        for path in Path(name).rglob("*"):
-            if path.is_file():
-                copy_file(path, folder / path.relative_to(name).as_posix())
+        files = (path for path in Path(name).rglob("*") if path.is_file())
+        copy_files(Path(name), folder, [path.relative_to(name).as_posix() for path in files])
 
 
 class Journal:
-    """Adds lines to a file. A store rewrites the object each time, so there they wait a few seconds, or for `flush`."""
+    """Adds lines to a file. A store rewrites the whole object each time, so there a thread does it now and then."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._waiting, self._due = path, bytearray(), 0.0
+        self._thread = ThreadPoolExecutor(1)
+        self._writes: list[Future[None]] = []
 
     def add(self, line: str) -> None:
         self._waiting += f"{line}\n".encode()
-        if not is_remote(self._path) or time.monotonic() > self._due:
-            self.flush()
+        if not is_remote(self._path):
+            self._append(self._taken())
+        elif time.monotonic() > self._due and all(write.done() for write in self._writes):
+            self.flush_later()
+
+    def flush_later(self) -> Callable[[], None]:
+        """Start writing the lines so far. The function that it gives waits for them, on any thread."""
+        for write in [write for write in self._writes if write.done()]:
+            self._writes.remove(write)
+            write.result()
+        if self._waiting:
+            self._writes.append(self._thread.submit(self._append, self._taken()))
+        return partial(_wait_for, list(self._writes))
 
     def flush(self) -> None:
-        if self._waiting:
-            with self._path.open("ab") as file:
-                file.write(bytes(self._waiting))
-            self._waiting, self._due = bytearray(), time.monotonic() + _APPEND_SECONDS
+        self.flush_later()()
+
+    def _taken(self) -> bytes:
+        lines, self._waiting, self._due = self._waiting, bytearray(), time.monotonic() + _APPEND_SECONDS
+        return bytes(lines)
+
+    def _append(self, lines: bytes) -> None:
+        with self._path.open("ab") as file:
+            file.write(lines)
+
+
+def _wait_for(writes: list[Future[None]]) -> None:
+    for write in writes:
+        write.result()

@@ -14,6 +14,7 @@ from privray.runtime.errors import InputError
 
 # These are the weights' share of a GPU. The rest is for activations and the attention cache.
 _USUAL_SHARE, _LARGEST_SHARE = 0.75, 0.9
+LARGE_SCORER, _SCORERS_A_GENERATOR = 500 << 20, 8
 # vLLM and servers batch across shards, so they take several, and stay full while one's last responses finish.
 _SHARDS_AT_ONCE = {"transformers": 1, "url": 2, "vllm": 4}
 
@@ -54,11 +55,15 @@ def on_ray_train() -> Iterator[None]:
         _INSISTS_ON_RAY.reset(before)
 
 
-def choose_workers(requested: int | None) -> Workers:
-    """One local worker needs no Ray, which takes longer to start than a short run does."""
+def local_gpus() -> int:
     import torch
 
-    needs_ray = requested or _INSISTS_ON_RAY.get() or has_callers_cluster() or torch.cuda.device_count() > 1
+    return torch.cuda.device_count()
+
+
+def choose_workers(requested: int | None) -> Workers:
+    """One local worker needs no Ray, which takes longer to start than a short run does."""
+    needs_ray = requested or _INSISTS_ON_RAY.get() or has_callers_cluster() or local_gpus() > 1
     return find_workers(requested) if needs_ray else this_process()
 
 
@@ -115,9 +120,13 @@ class Pool:
 
 
 def size_pools(
-    capacity: Capacity, engine: str, least: int, most: int | None, tensor_parallel: int
+    capacity: Capacity, engine: str, least: int, most: int | None, tensor_parallel: int, scorer_bytes: int = 0
 ) -> tuple[Pool, Pool]:
-    """Generators, and scorers. By default the generators may take all that the cluster has now, and no more."""
+    """Size the generators and the scorers. By default they take all that the cluster has now, and no more.
+
+    A scorer whose weights take `scorer_bytes` gets a GPU if it is large. Where there is none to give, only one runs.
+    """
+    is_large = scorer_bytes > LARGE_SCORER
     on_gpus = engine != "url" and (capacity.total("GPU") > 0 or tensor_parallel > 1)
     each = ("GPU", tensor_parallel) if on_gpus else ("CPU", capacity.largest("CPU") or 1)
     capacity = capacity.grown_for(1 if engine == "url" else most or least, *each)
@@ -129,11 +138,15 @@ def size_pools(
                 f"--min-actors {least} with --tensor-parallel {tensor_parallel} needs {least * tensor_parallel} GPUs, "
                 f"{tensor_parallel} to a node, but Ray has {gpus}, {capacity.largest('GPU'):g} to a node"
             )
+        # One pass over an answer is far quicker than writing it, so a scorer's GPU keeps up with many generators.
+        room = min(room, max(least, (gpus - 1) // tensor_parallel)) if is_large else room
         most = min(most or room, room)
         generators = Pool(least, most, min(1, cpus / most / 2), tensor_parallel, 1, at_once)
         if spare := gpus - most * tensor_parallel:
             return generators, Pool(1, spare, min(1, cpus / spare / 4), 1)
-        return generators, Pool(1, max(1, int(cpus - most)), min(1, cpus / 4))
+        if is_large:
+            return generators, Pool(1, 1, min(1, cpus / 4), 0, max(1, int(capacity.largest("CPU") // 2)))
+        return generators, Pool(1, max(1, min(int(cpus - most), _SCORERS_A_GENERATOR * most)), min(1, cpus / 4))
     if not cpus:
         raise InputError("Ray has no CPUs for the generators, and no autoscaler that could add any")
     largest = capacity.largest("CPU")
@@ -141,7 +154,8 @@ def size_pools(
     # Generators ask for less than the cores that they use, which leaves room for scorers beside them.
     share = min(largest, cpus / most)
     if engine == "url":
-        return Pool(least, most, min(1, share) / 4, 0, 1, at_once), Pool(1, max(1, int(cpus)), 0.5)
+        scorers = Pool(1, 1, 0.5, min(gpus, 1), max(1, int(largest))) if is_large else Pool(1, max(1, int(cpus)), 0.5)
+        return Pool(least, most, min(1, share) / 4, 0, 1, at_once), scorers
     return Pool(least, most, 0.7 * share, 0, max(1, int(share)), at_once), Pool(1, most, 0.2 * share)
 
 

@@ -80,11 +80,15 @@ def _mapped(dataset: Any, stage: Stage, shards: int) -> Any:
             return _Worker(stage)(batch)
 
         return dataset.map_batches(run_shard, **batches)
+    # The first actors must not take all the shards, and leave the others idle.
+    at_once = max(1, min(pool.shards_at_once, shards // pool.most)) if pool.gpus else pool.shards_at_once
     strategy = ActorPoolStrategy(
         min_size=min(pool.least, shards),
         max_size=min(pool.most, shards),
-        max_concurrent_calls_per_actor=pool.shards_at_once,
-        enable_true_multi_threading=pool.shards_at_once > 1,
+        # An engine takes minutes to start, so on GPUs all start together.
+        initial_size=min(pool.most if pool.gpus else pool.least, shards),
+        max_concurrent_calls_per_actor=at_once,
+        enable_true_multi_threading=at_once > 1,
     )
     # Ray Data has no named parameters yet for `_FAULTS`.
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")

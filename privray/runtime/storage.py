@@ -8,12 +8,22 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO
 
 from privray.runtime.errors import InputError, first_line
-from privray.runtime.locations import copy_file, is_remote, listing, locate, remove_folder, written_here
+from privray.runtime.locations import (
+    FILES_AT_ONCE,
+    copy_files,
+    is_remote,
+    listing,
+    locate,
+    read_parts,
+    remove_folder,
+    written_here,
+)
 
 OWN_FILES = ".privray-"
 LOCK, _MARKER = f"{OWN_FILES}lock", f"{OWN_FILES}partial"
@@ -106,8 +116,7 @@ def _marked(out: Path) -> Iterator[Path]:
 
 
 def copy_folder(source: Path, target: Path) -> None:
-    for name in files_under(source):
-        copy_file(source / name, target / name)
+    copy_files(source, target, files_under(source))
 
 
 def publish(stage: Path, out: Path) -> None:
@@ -159,8 +168,15 @@ def _sync(path: Path) -> None:
 
 
 def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    for part in read_parts(path):
+        digest.update(part)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def file_digests(folder: Path, names: list[str]) -> dict[str, str]:
+    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        return dict(zip(names, pool.map(lambda name: file_digest(folder / name), names), strict=True))
 
 
 def files_under(folder: Path) -> list[str]:

@@ -122,7 +122,8 @@ def engine_application(spec: EngineSpec) -> Any:
     scaling = {
         "min_replicas": spec.min_replicas,
         "max_replicas": spec.max_replicas,
-        "target_ongoing_requests": max(1, spec.max_concurrent // 2),
+        # vLLM admits far more requests than it answers quickly.
+        "target_ongoing_requests": min(128, max(1, spec.max_concurrent // 2)),
         "look_back_period_s": 15,
         "upscale_delay_s": 5,
         "downscale_delay_s": 300,

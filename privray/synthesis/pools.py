@@ -2,6 +2,7 @@
 
 import re
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,8 @@ from privray.data.pairs import Conversation
 from privray.generation.protocols import Candidate, Generated, Generator, Writer
 from privray.reward.linear import Scorer
 from privray.runtime import shards
-from privray.runtime.errors import PrivRayError, first_line
+from privray.runtime.cluster import kept_logs
+from privray.runtime.errors import PrivRayError, root_cause
 from privray.runtime.placement import Pool
 from privray.runtime.process import release_gpu_memory
 
@@ -125,7 +127,15 @@ def stream(
         release_gpu_memory()
         return map(partial(_score, rank, scorer()), generated)
     generating = _stage("Generator", generator.start, _generate, pools[0])
-    return shards.stream(work, generating, _stage("Scorer", scorer, partial(_score, rank), pools[1]))
+    return _with_logs(shards.stream(work, generating, _stage("Scorer", scorer, partial(_score, rank), pools[1])))
+
+
+def _with_logs(done: Iterator[Work]) -> Iterator[Work]:
+    try:
+        yield from done
+    except PrivRayError as error:
+        cause, _, details = str(error).partition("\n")
+        raise PrivRayError(cause + kept_logs(details)) from None
 
 
 def _stage(name: str, start: Callable[[], Any], step: Callable[[Any, Work], Work], pool: Pool) -> shards.Stage:
@@ -134,6 +144,6 @@ def _stage(name: str, start: Callable[[], Any], step: Callable[[Any, Work], Work
             return call(*given)
         except Exception as error:
             # These stages see only public text, so any library's message may be shown.
-            raise PrivRayError(f"a {name.lower()} stopped: {first_line(error)}") from None
+            raise PrivRayError(f"a {name.lower()} stopped: {root_cause(error)}\n{traceback.format_exc()}") from None
 
     return shards.Stage(lambda: partial(explained, step, explained(start)), pool, name)

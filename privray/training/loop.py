@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from privray.mechanisms.dp_sgd.gradient import Losses
-from privray.models.loading import DTYPES
+from privray.models.loading import DTYPES, with_experts_stacked
 from privray.models.lora import Lora
 from privray.models.packing import TokenPair, related_order
 from privray.models.sharding import ShardedModel
@@ -64,6 +64,8 @@ class StageRun:
         self.progress = Progress(plan.progress_file if dist.get_rank() == 0 else None)
         self.public_metrics = Journal(plan.metrics_file)
         self.owner_metrics = Journal(plan.data.budget.owner_metrics) if isinstance(plan.data, PrivateVotes) else None
+        self.published: list[dict[str, Any]] = []
+        self.uploads = checkpoints.Uploads()
         self.is_leased = plan.private_votes(stage) is not None
         self.train_set, self.validation_set = TokenStore(plan.train_tokens), TokenStore(plan.validation_tokens)
         self.model = self._load(plan.kind, plan.lora)
@@ -91,6 +93,7 @@ class StageRun:
 
     def _load(self, kind: ModelKind, lora: Lora | None) -> ShardedModel:
         plan, start = self.plan, self.stage.start
+        start = with_experts_stacked(start) if dist.get_world_size() > 1 else start
         dtype = DTYPES[plan.precision]
         torch.manual_seed(plan.seed)
         module = kind.start(start, "auto" if plan.packed else dtype, lora, packed=plan.packed)
@@ -134,10 +137,20 @@ class StageRun:
                 self.mismatched_reference = reference.scores(self.mismatched, visits, "reference, mismatched")
 
     def run(self) -> None:
+        try:
+            self._take_steps()
+            export(self.model, self.plan.kind.tokenizer(self.stage.start), self.stage.output)
+        finally:
+            # A checkpoint that is on its way is worth most if training has failed.
+            self.uploads.wait()
+            self.progress.close()
+            self._flush_later()()
+
+    def _take_steps(self) -> None:
         plan, stage = self.plan, self.stage
         done = checkpoints.restore(plan.checkpoints, stage.name, self.model, self.optimizer)
         if self.model.rank == 0:
-            progress.rewind(plan.metrics_file, stage.steps_before + done)
+            self.published = progress.rewind(plan.metrics_file, stage.steps_before + done)
         self.progress.report(stage.name, done, stage.steps)
         # Often enough for a curve, but never more than about a tenth of the time.
         validate_every = max(1, stage.steps // 8, math.ceil(3 * len(self.validation_set) / plan.batch_size))
@@ -156,29 +169,37 @@ class StageRun:
             self._publish(step, row)
             if step < stage.steps and self._checkpoint_is_due(step, save_at):
                 started = time.monotonic()
-                self._flush()
-                checkpoints.save(plan.checkpoints, stage.name, step, self.model, self.optimizer)
+                self._save(stage.name, step, self.optimizer)
                 pause = (time.monotonic() - started) / LEASED_CHECKPOINT_SHARE if self.is_leased else math.inf
                 save_at = time.monotonic() + min(pause, CHECKPOINT_SECONDS)
-        self._flush()
-        export(self.model, plan.kind.tokenizer(stage.start), stage.output)
+        self._flush_later()()
+
+    def _save(self, name: str, step: int, optimizer: torch.optim.Optimizer | None) -> None:
+        checkpoints.save(self.plan.checkpoints, name, step, self.model, optimizer, self.uploads, self._flush_later())
 
     def _keep_the_best(self, step: int, row: dict[str, Any]) -> dict[str, int]:
         """Save these weights if they are the best so far. At the last step, go back to the best if they are not."""
-        folder, is_last = self.plan.checkpoints, step == self.stage.steps
-        self._flush()
-        is_best = torch.tensor(is_worth_keeping(row, progress.read_metrics(self.plan.metrics_file)), device=self.device)
+        is_last = step == self.stage.steps
+        is_best = torch.tensor(is_worth_keeping(row, self.published), device=self.device)
         dist.broadcast(is_best, src=0)
         if is_best and not is_last:
-            checkpoints.save(folder, checkpoints.BEST, step, self.model, None)
-        elif is_last and not is_best and (kept := checkpoints.restore(folder, checkpoints.BEST, self.model, None)):
-            return {"kept_step": self.stage.steps_before + kept}
+            self._save(checkpoints.BEST, step, None)
+        elif is_last and not is_best:
+            self.uploads.wait()
+            dist.barrier()
+            if kept := checkpoints.restore(self.plan.checkpoints, checkpoints.BEST, self.model, None):
+                return {"kept_step": self.stage.steps_before + kept}
         return {}
 
-    def _flush(self) -> None:
-        """Weights that are kept must find their steps' metrics there."""
-        for journal in filter(None, (self.public_metrics, self.owner_metrics)):
-            journal.flush()
+    def _flush_later(self) -> Callable[[], None]:
+        """Start writing the metrics so far, and give a function that waits for them."""
+        waits = [journal.flush_later() for journal in (self.public_metrics, self.owner_metrics) if journal]
+
+        def wait_for_all() -> None:
+            for wait in waits:
+                wait()
+
+        return wait_for_all
 
     def _publish(self, step: int, row: dict[str, Any]) -> None:
         if self.model.rank != 0:
@@ -188,6 +209,7 @@ class StageRun:
             self.owner_metrics.add(json.dumps(row))
             row = {name: value for name, value in row.items() if name in {"step", "stage", *self.method.publishable}}
         self.public_metrics.add(json.dumps(row))
+        self.published.append(row)
         self.progress.report(
             self.stage.name, step, self.stage.steps, f"loss {row['loss']:.3f}" if "loss" in row else ""
         )
@@ -195,10 +217,11 @@ class StageRun:
     def _checkpoint_is_due(self, step: int, save_at: float) -> bool:
         if self.plan.checkpoint_every:
             return step % self.plan.checkpoint_every == 0
-        # Workers' clocks differ, so the first one decides for all.
-        due = torch.tensor(int(time.monotonic() > save_at), device=self.device)
-        dist.broadcast(due, src=0)
-        return bool(due)
+        # Workers' clocks differ, so the first one's decides. Any worker that is still uploading puts it off.
+        is_early = self.model.rank == 0 and time.monotonic() <= save_at
+        objections = torch.tensor(int(is_early or self.uploads.is_busy), device=self.device)
+        dist.all_reduce(objections)
+        return not objections
 
     def _batch(self, rows: NDArray[np.int64]) -> tuple[list[TokenPair], Losses]:
         pairs, second_won = self.train_set.pairs(rows), self.train_set.second_won[rows]

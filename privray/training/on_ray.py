@@ -18,8 +18,9 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedErr
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _set_torch_distributed_env_vars, _TorchBackend
 
+from privray.runtime.cluster import kept_logs
 from privray.runtime.console import warn
-from privray.runtime.errors import PrivRayError, first_line
+from privray.runtime.errors import PrivRayError, first_line, root_cause
 from privray.runtime.locations import is_remote
 from privray.runtime.placement import Workers
 from privray.runtime.process import CPU_ALLOCATOR, thread_variables
@@ -28,6 +29,7 @@ from privray.training.plan import TrainingPlan
 from privray.training.progress import following, showing
 
 _RESTARTS_IN_A_ROW = 3
+_NCCL_SAYS_WHY = {"NCCL_DEBUG": os.environ.get("NCCL_DEBUG", "WARN")}
 _COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 
 
@@ -42,7 +44,7 @@ class _FewerWorkersError(Exception):
 def train_on_ray(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     resources = {"CPU": workers.cpus_each} | ({"GPU": 1} if workers.use_gpu else {})
-    variables = thread_variables(workers.cpus_each) | ({} if workers.use_gpu else CPU_ALLOCATOR)
+    variables = thread_variables(workers.cpus_each) | (_NCCL_SAYS_WHY if workers.use_gpu else CPU_ALLOCATOR)
     on_interrupt = signal.getsignal(signal.SIGINT)
     # Only Ray's own notes, word of each loss, and the file where the workers meet go here.
     with tempfile.TemporaryDirectory(dir=None if is_remote(scratch) else scratch) as notes:
@@ -73,7 +75,7 @@ def train_on_ray(plan: TrainingPlan, workers: Workers, scratch: Path) -> None:
             if signal.getsignal(signal.SIGINT) is not on_interrupt:
                 signal.signal(signal.SIGINT, on_interrupt)
     if not isinstance(cause, _FewerWorkersError):
-        raise PrivRayError(first_line(cause)) from cause
+        raise PrivRayError(first_line(cause) + kept_logs(str(cause).partition("\n")[2])) from cause
     train_on_ray(plan, replace(workers, count=cause.args[0]), scratch)
 
 
@@ -85,7 +87,9 @@ def _work(plan: TrainingPlan) -> None:
     except RuntimeError as error:
         modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
         if isinstance(error, dist.DistError) or (type(error) is RuntimeError and modules.intersection(_COLLECTIVES)):
-            raise _PeerLostError from error
+            raise _PeerLostError(root_cause(error)) from error
+        # Ray sends the error to its controller without its frames.
+        error.add_note("".join(traceback.format_tb(error.__traceback__)))
         raise
 
 
@@ -102,16 +106,23 @@ class _OnlyAfterALoss(UserCallback):
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         for error in worker_exceptions.values():
             if not isinstance(error, _PeerLostError) and not type(error).__module__.startswith("ray."):
-                raise PrivRayError(first_line(error))
+                raise PrivRayError(f"{first_line(error)}\n{''.join(getattr(error, '__notes__', []))}")
         plan, count = self._plan, self._workers.after_a_loss().count
         reached = (len(plan.stages_left()), *(latest(plan.checkpoints, stage.name) for stage in plan.stages))
         self._setbacks[reached] += 1
         if not count or self._setbacks[reached] > _RESTARTS_IN_A_ROW:
-            raise PrivRayError("workers keep dying, perhaps for lack of memory" if count else "no worker is left")
+            raise PrivRayError(_why_lost(list(worker_exceptions.values())) if count else "no worker is left")
         with self._losses.open("a") as file:
             file.write(f"a worker was lost. Training goes on from its last checkpoint, on {count} worker(s).\n")
         if count < self._workers.count:
             raise _FewerWorkersError(count)
+
+
+def _why_lost(errors: list[Exception]) -> str:
+    if all(isinstance(error, _PeerLostError) for error in errors):
+        return f"the workers cannot reach each other; check the ports and interfaces between their nodes: {errors[0]}"
+    died = next(error for error in errors if not isinstance(error, _PeerLostError))
+    return f"workers keep dying, perhaps for lack of memory\n{died}"
 
 
 def _torch_config(backend: str, folder: str) -> TorchConfig:

@@ -124,6 +124,8 @@ class TrainingPlan:
     model_kind: str = POLICY.name
     quantize: str | None = None
     related_batches: bool = False
+    # What a GPU has left beside the largest pass. DP-SGD uses it to move less between workers.
+    spare_bytes: int = 0
     # A number for each validation row's prompt, if whole prompts were held out.
     validation_prompts: NDArray[np.int64] | None = None
     # What the teacher reads beside the base model's states.

@@ -21,9 +21,11 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines]
 
 
-def rewind(path: Path, step: int) -> None:
-    """Forget the steps after a checkpoint, which are about to be taken again."""
-    write_atomically(path, "".join(json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step))
+def rewind(path: Path, step: int) -> list[dict[str, Any]]:
+    """Forget the steps after a checkpoint, which are about to be taken again. Gives those that are left."""
+    kept = [row for row in read_metrics(path) if row["step"] <= step]
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in kept))
+    return kept
 
 
 def peak_memory(on_gpu: bool) -> int:
@@ -55,7 +57,11 @@ class Progress:
         if self._journal and total:
             self._journal.add(json.dumps([_IN_WORDS.get(phase, phase), done, total, note]))
             if done == total:
-                self._journal.flush()
+                self._journal.flush_later()
+
+    def close(self) -> None:
+        if self._journal:
+            self._journal.flush()
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from privray.mechanisms.coefficients import CoefficientPlan
 from privray.mechanisms.dp_sgd.gradient import Losses, PrivateGradient
 from privray.mechanisms.dp_sgd.plan import DpSgdPlan, PoissonBatches
 from privray.models.packing import TokenPair
-from privray.models.sharding import ShardedModel, whole
+from privray.models.sharding import ShardedModel, local, whole
 from privray.objectives import Outcomes, find_correction
 from privray.privacy.coins import Coins
 from privray.privacy.noise import Noise
@@ -133,7 +133,11 @@ class DpSgd(NoisySteps):
         assert isinstance(self.data.mechanism, DpSgdPlan)
         self.mechanism = self.data.mechanism
         self.gradient = PrivateGradient(
-            model, self.mechanism.clip_norm, self.mechanism.noise_multiplier, only_opacus=self.data.only_opacus
+            model,
+            self.mechanism.clip_norm,
+            self.mechanism.noise_multiplier,
+            only_opacus=self.data.only_opacus,
+            spare_bytes=plan.spare_bytes,
         )
         owners = load_array(self.data.annotators) if self.mechanism.by_annotator else np.arange(rows)
         assert len(owners) == rows
@@ -153,6 +157,8 @@ class DpSgd(NoisySteps):
 
     def set_gradient(self, step: int, pairs: Sequence[TokenPair], losses: Losses) -> dict[str, float]:
         noise = self._noise(f"gradient/{self.stage.name}/{step}")
+        if self.model.device.type != "cpu":
+            noise.draw_ahead(map(local, self.model.trainable.values()), torch.get_num_threads())
         loss, norms = self.gradient.set(pairs, losses, noise, self.plan.batch_size)
         finite = norms.isfinite()
         clipped = norms[finite] > self.mechanism.clip_norm

@@ -93,7 +93,8 @@ WORKFLOWS = by_name(
         "Gives the noise that `method` needs for `rows` rows at `epsilon`, as `align` would set it. With `data`, that "
         f"is for the first of `epsilons`, `forecast` has the agreement to expect at each, and `decision` the advice "
         f"and its command. {_FOR_THE_OWNER} "
-        "With `model` and `gpu_memory`, `memory` estimates which ways of training fit; that needs no rows or ε.",
+        "With `model`, `memory` estimates which ways of training fit, and with `rows` too, what they would take. "
+        "Neither needs an ε.",
         in_specs=True,
     ),
     Command(

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from privray.models.sizing import ModelSize
 from privray.models.source import ADAPTER_CONFIG, base_of, require_model
 from privray.runtime.errors import InputError, first_line
 from privray.runtime.placement import Slots, slots_for_runs
-from privray.training.memory import ModelSize
 
 # For a model that is yet to be trained, the name and the revision of the one that it will start from.
 BaseOf = Callable[[str], tuple[str, str | None] | None]
@@ -35,10 +35,7 @@ def slots_for(options: Any, runs: int, parallel: int | None) -> Slots | None:
     """Decide how many training runs of a sweep or an audit go at once. None runs them in this process."""
 
     def needed() -> int:
-        size, rank = (
-            ModelSize.of(read_config(options.model, options.revision)),
-            options.adapter.rank if options.adapter else 0,
-        )
-        return size.to_train(1, rank, 4, options.row_tokens or 1024, False, quantized=bool(options.quantize))
+        size = ModelSize.of(read_config(options.model, options.revision))
+        return size.to_train(options.pass_shape(1, 1024, is_bf16=False), False)
 
     return slots_for_runs(runs, options.workers or 1, parallel, needed)

@@ -102,10 +102,13 @@ class Fit(TypedDict):
     bytes_each: int
     flags: str
     fewest_gpus: int | None
+    hours: float | None
+    gpu_hours: float | None
+    disk_bytes: int
 
 
 class PlanResult(TypedDict, total=False):
-    """A plan for a model and a GPU alone has only `memory`."""
+    """A plan for a model alone has only `memory`. With rows, `hours` is for the first way in it that fits."""
 
     unit: str
     epsilon: float | None
@@ -126,6 +129,10 @@ class PlanResult(TypedDict, total=False):
     best_max_per_annotator: int
     runs_left: int | None
     memory: list[Fit]
+    hours: float | None
+    gpu_hours: float | None
+    disk_bytes: int | None
+    modelled: str
     forecast: Figures
     decision: Figures
     saved: str

@@ -12,8 +12,8 @@ from privray.models.source import find_model
 from privray.privacy.receipt import Kind, Receipt, has_receipt, read_receipt
 from privray.reports.pages import write_vouched_card
 from privray.runtime.errors import InputError
-from privray.runtime.locations import locate, written_here
-from privray.runtime.storage import copy_file, files_under, output_path, require_free
+from privray.runtime.locations import copy_file, locate, written_here
+from privray.runtime.storage import files_under, output_path, require_free
 from privray.workflows import verify
 from privray.workflows.command_options import SealOptions, VerifyOptions
 

@@ -239,7 +239,8 @@ def test_dp_sgd_outlives_a_node_and_a_stop_and_ends_on_fewer_workers(spec, s3):
 
     def saved():
         return max(
-            (int(name.split("/")[-2][4:]) for name in s3.find(f"{out}/checkpoints") if name.endswith("data")), default=0
+            (int(name.split("/")[-2][4:]) for name in s3.find(f"{out}/checkpoints") if name.endswith(".json")),
+            default=0,
         )
 
     job = start(spec("align", workers=2, checkpoint_every=10, **given))

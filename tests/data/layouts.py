@@ -98,6 +98,9 @@ LAYOUTS = {
     "thumbs": lambda won: {"prompt": "2+2?", "completion": "Four", "label": not won},
     "rated-conversations": lambda won: {"messages": chat("2+2?") + agent("Four"), "label": ("up", "down")[won]},
     "label-studio": lambda won: task((1, won)),
+    "label-studio-min": lambda won: (
+        FIELDS | {"annotator": 1, "annotation_id": 1, "which": [{"selected": ("left", "right")[won]}]}
+    ),
     "argilla": lambda won: {
         "fields": FIELDS,
         "responses": {"preference": [{"value": f"response{won + 1}", "user_id": "u"}], "comment": []},

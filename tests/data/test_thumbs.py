@@ -49,7 +49,7 @@ def test_labels_as_people_type_them(up, down, options):
 
 
 def test_stars_need_a_threshold():
-    with pytest.raises(privray.InputError, match=r"line 2: .*--good-from"):
+    with pytest.raises(privray.InputError, match=r"line 2: .*good_from"):
         privray.inspect(thumbs(1, label=1) + thumbs(1, label=5))
 
 

@@ -181,6 +181,6 @@ def test_a_pure_charge_counts_for_no_less_than_randomized_response_diverges(epsi
 
 
 def test_a_cap_that_leaves_no_budget_is_refused():
-    for cap, cause in ((cost("4"), "--delta above 0"), (cost("0.001", delta="1e-9"), "too small")):
+    for cap, cause in ((cost("4"), "delta above 0"), (cost("0.001", delta="1e-9"), "too small")):
         with pytest.raises(InputError, match=cause):
             renyi_ledger(cap=cap)

@@ -72,3 +72,14 @@ def test_uniform_draws_are_uniform_and_never_zero():
     found = Noise(Coins(b"k"), "a").uniform(200_000)
     assert 0 < found.min() <= found.max() <= 1
     assert stats.kstest(found, "uniform").pvalue > 1e-3
+
+
+def test_noise_that_is_drawn_ahead_is_gaussian_and_no_block_repeats(monkeypatch):
+    monkeypatch.setattr("privray.privacy.noise._MOST_AHEAD", 3 << 15)
+    noise, tensors = Noise(Coins(b"k"), "a"), [torch.zeros(2 << 15, dtype=torch.float64) for _ in range(2)]
+    noise.draw_ahead(tensors, threads=2)
+    for tensor in tensors:
+        noise.add_gaussian(tensor, 2.0)
+    blocks = torch.cat(tensors).view(4, -1).numpy()
+    assert stats.kstest(blocks.ravel() / 2, "norm").pvalue > 0.001
+    assert np.abs(np.corrcoef(blocks) - np.eye(4)).max() < 0.03

@@ -135,7 +135,7 @@ def test_jobs_pay_lease_and_are_signed_through_the_service(site, team, runs, tmp
     )
     with pytest.raises(BudgetError):
         privray.release(rows, epsilon=0.1, account=name, fresh_coins=True, out=tmp_path / "over")
-    with pytest.raises(InputError, match="name an --account"):
+    with pytest.raises(InputError, match="name an account"):
         privray.release(HELD_OUT, epsilon=0.1, out=tmp_path / "over")
     for folder in ("release", "run"):
         found = privray.verify(tmp_path / folder)

@@ -231,5 +231,5 @@ def test_evaluate_finds_the_same_at_a_url_as_in_the_folder(site, runs, server, m
     local = privray.evaluate(runs / "lora", against=runs / "full", temperature=0, **given)
     for name in ("reward_margin", "drift", "characters", "opponent_characters"):
         assert served[name] == pytest.approx(local[name], abs=5e-3)
-    with pytest.raises(privray.InputError, match="give --served-model"):
+    with pytest.raises(privray.InputError, match="give served_model"):
         privray.evaluate(site.url, data=HELD_OUT)

@@ -113,7 +113,7 @@ def test_a_reasoning_model_generates_and_the_receipt_has_the_temperature_that_it
 ):
     server.before = as_a_reasoning_model
     given = {"prompts": write_prompts(tmp_path / "p.txt", 8), "generator": server.url, "encoder": tiny_encoder}
-    with pytest.raises(InputError, match="leave out --temperature"):
+    with pytest.raises(InputError, match="leave out temperature"):
         privray.synth(HELD_OUT, epsilon=4, temperature=0.5, out=tmp_path / "set", **given)
     assert not privray.budget.list()["accounts"]
     made = privray.synth(HELD_OUT, epsilon=4, out=tmp_path / "set", **given)

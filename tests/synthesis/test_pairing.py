@@ -86,3 +86,10 @@ def test_under_an_autoscaler_the_pools_may_ask_for_more_than_there_is():
 def test_on_cpus_the_fullest_pool_of_generators_leaves_room_for_a_scorer(cores, nodes, most, engine):
     generators, scorers = size_pools(Capacity([({"CPU": cores}, nodes)]), engine, most, most, 1)
     assert generators.cpus <= cores and most * generators.cpus + scorers.cpus <= cores * nodes
+
+
+def test_a_large_reward_model_scores_on_a_gpu_or_else_only_once():
+    generators, scorers = size_pools(Capacity([({"CPU": 64, "GPU": 8}, 1)]), "vllm", 1, None, 1, 6 << 30)
+    assert (generators.most, scorers.most, scorers.gpus) == (7, 1, 1)
+    generators, scorers = size_pools(Capacity([({"CPU": 64, "GPU": 1}, 1)]), "vllm", 1, None, 1, 6 << 30)
+    assert (generators.most, scorers.most, scorers.gpus, scorers.threads) == (1, 1, 0, 32)

@@ -104,8 +104,10 @@ def test_a_killed_command_goes_on_without_repeating_a_finished_prompt(server, ti
 def test_an_actors_failure_comes_back_as_one_line(server, tiny_encoder, tmp_path):
     server.before = lambda request: 404 * (not is_trial(request))
     options = {"prompts": write_prompts(tmp_path / "a.txt", 2), "generator": server.url, "encoder": tiny_encoder}
-    with pytest.raises(privray.PrivRayError, match=r"^a generator stopped: .*404.*at no new cost"):
+    with pytest.raises(privray.PrivRayError, match=r"^a generator stopped: .*404.*at no new cost") as raised:
         privray.synth(HELD_OUT, epsilon=1, out=tmp_path / "set", **options)
+    [log] = (tmp_path / "home/owner/failures").iterdir()
+    assert str(log) in str(raised.value) and "\n" not in str(raised.value) and "Traceback" in log.read_text()
 
 
 def test_embedding_on_ray_data_gives_the_same_rows_and_leaves_no_text_with_ray(tiny_encoder, tmp_path, monkeypatch):

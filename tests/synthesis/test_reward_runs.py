@@ -77,7 +77,7 @@ def test_pairs_from_a_model_without_privacy_claim_none(generating, tiny_model, t
 
 def test_a_stopped_job_goes_on_only_with_the_same_model(reward_run, generating, tiny_model, tmp_path):
     for option in ({"epsilon": 1}, {"clusters": 2}):
-        with pytest.raises(InputError, match=f"--{next(iter(option))}"):
+        with pytest.raises(InputError, match=next(iter(option))):
             privray.synth(reward_run, out=tmp_path / "set", **generating, **option)
     with crashing(ShardStore, "add"):
         privray.synth(reward_run, out=tmp_path / "set", **generating)

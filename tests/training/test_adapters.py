@@ -275,7 +275,7 @@ def test_an_adapter_in_a_bin_file_is_trained_further(tiny_model, tmp_path):
         ({"config": {"target_modules": ["q_proj"]}}, {}, "was not made for"),
         ({"config": {"r": 3}}, {}, "does not load on .*size mismatch"),
         ({}, {"lora_alpha": 99}, "keeps its rank, α and layers"),
-        (None, {"lora_targets": "q_proj,lm_head"}, "--lora-targets lm_head is no linear layer .* choose from q_proj"),
+        (None, {"lora_targets": "q_proj,lm_head"}, "lora_targets lm_head is no linear layer .*choose from q_proj"),
     ],
     ids=lambda value: value[:16] if isinstance(value, str) else "",
 )

@@ -13,7 +13,7 @@ from privray.mechanisms.dp_sgd import gradient, hooks, operations
 from privray.mechanisms.dp_sgd.pair_gradients import Dense
 from privray.models.packing import TokenPair
 from privray.models.policy import Policy
-from tests import families, tiny
+from tests import clipped, families, tiny
 from tests.clipped import FORMS, build, check, clipped_sum, clipper_for, loss_of, norm_of, plain_sum
 from tests.workers import on_workers
 
@@ -234,3 +234,24 @@ def test_an_audits_norms_are_a_plain_loops_and_leave_no_gradient(process_group):
     norms = clipper.norms(pairs, lambda _, log_probs: loss_of(log_probs))
     assert norms.tolist() == pytest.approx(plain_sum(build("llama"), pairs)[1], rel=1e-3)
     assert all(weight.grad is None for weight in clipper.model.trainable.values())
+
+
+def steps_with_weights_held(_):
+    """Weights that stayed gathered must not outlive the step that changes them."""
+    pairs, sums = tiny.random_pairs(5, seed=1), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("privray.mechanisms.dp_sgd.gradient._SMALL", 0)
+        for spare_bytes in (0, 100_000, 10**9):
+            clipper = clipped.clipper_for(clipped.build("llama"), 1.0, spare_bytes=spare_bytes)
+            optimizer = torch.optim.SGD(clipper.model.trainable.values(), lr=0.1)
+            clipped.clipped_sum(clipper, pairs)
+            optimizer.step()
+            clipper.model.score(pairs)
+            optimizer.step()
+            sums.append(clipped.clipped_sum(clipper, pairs))
+    for held in sums[1:]:
+        tiny.assert_same(held, sums[0], 1e-4)
+
+
+def test_spare_memory_changes_what_moves_between_workers_and_not_the_sum(tmp_path):
+    on_workers(2, steps_with_weights_held, tmp_path)

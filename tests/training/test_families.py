@@ -94,8 +94,8 @@ def test_leaving_one_out_moves_the_sum_by_at_most_the_clip_norm(name, lora, quan
 def test_a_run_resumes_exports_and_reloads(name, lora, saved, tmp_path, monkeypatch, without_ray, capsys):
     scores, save, restore, export = {}, checkpoints.save, checkpoints.restore, loop.export
 
-    def saving(folder, stage, step, model, optimizer):
-        save(folder, stage, step, model, optimizer)
+    def saving(folder, stage, step, model, *rest):
+        save(folder, stage, step, model, *rest)
         scores["saved"] = model.score(PAIRS)
 
     def restoring(folder, stage, model, optimizer):

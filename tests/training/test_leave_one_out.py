@@ -31,7 +31,7 @@ def grid(workers):
     ]
 
 
-def first_steps_sum(case, folder, pairs, objective="dpo"):
+def first_steps_sum(case, folder, pairs, objective="dpo", spare_bytes=0):
     """A run on a data set of just `pairs`, with all of them sampled, no noise, and a divisor of 1."""
     tokens = folder / f"{dist.get_rank()}.arrow"
     is_thumbs = OBJECTIVES[objective].takes_thumbs
@@ -58,6 +58,7 @@ def first_steps_sum(case, folder, pairs, objective="dpo"):
         row_tokens=1024,
         activation_checkpointing=case.checkpointing,
         checkpoint_every=None,
+        spare_bytes=spare_bytes,
     )
     run = StageRun(plan, stage, torch.device("cpu"))
     if OBJECTIVES[objective].has_reference_point:
@@ -69,8 +70,9 @@ def first_steps_sum(case, folder, pairs, objective="dpo"):
 
 
 @pytest.mark.parametrize("case", grid(1))
-def test_leaving_one_out_moves_the_sum_by_at_most_the_clip_norm(case, tmp_path, process_group):
-    leave_one_out.check(partial(first_steps_sum, case, tmp_path))
+@pytest.mark.parametrize("spare_bytes", [pytest.param(0, marks=pytest.mark.slow), 10**9])
+def test_leaving_one_out_moves_the_sum_by_at_most_the_clip_norm(case, spare_bytes, tmp_path, process_group):
+    leave_one_out.check(partial(first_steps_sum, case, tmp_path, spare_bytes=spare_bytes))
 
 
 # Only those on thumbs have anything to take from other examples.
@@ -83,12 +85,14 @@ def test_the_same_under_every_objective(objective, tmp_path, process_group):
 
 
 def on_each_worker(folder):
-    leave_one_out.check(partial(first_steps_sum, Case(*json.loads((folder / "case").read_text())), folder))
+    case, spare_bytes = json.loads((folder / "case").read_text())
+    leave_one_out.check(partial(first_steps_sum, Case(*case), folder, spare_bytes=spare_bytes))
 
 
 @pytest.mark.parametrize("case", grid(2))
-def test_the_same_on_two_workers(case, tmp_path):
-    (tmp_path / "case").write_text(json.dumps(case))
+@pytest.mark.parametrize("spare_bytes", [pytest.param(0, marks=pytest.mark.slow), 10**9])
+def test_the_same_on_two_workers(case, spare_bytes, tmp_path):
+    (tmp_path / "case").write_text(json.dumps([case, spare_bytes]))
     on_workers(2, on_each_worker, tmp_path)
 
 

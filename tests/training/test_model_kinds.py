@@ -185,5 +185,5 @@ def test_a_reward_model_learns_the_preference(options, tiny_model, tmp_path, mon
 
 @pytest.mark.parametrize("option", [{"sft": True}, {"beta": 0.1}, {"objective": "ipo"}], ids=str)
 def test_what_only_a_policy_has_is_refused(option, tmp_path):
-    with pytest.raises(privray.InputError, match=f"--{next(iter(option))}"):
+    with pytest.raises(privray.InputError, match=next(iter(option))):
         privray.fit_reward(SAMPLE, model="unread", epsilon=1, out=tmp_path / "run", **option)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from privray.models.sizing import ModelSize, PassShape
 from privray.runtime.errors import InputError
 from privray.training.loop import StageRun
-from privray.training.memory import ModelSize
 from tests import families, tiny
 from tests.helpers import align_with, swapped, write_jsonl
 
@@ -55,6 +55,6 @@ def test_a_bf16_gemma_has_its_own_float32_reference(tmp_path, without_ray, monke
 def test_the_memory_estimate_counts_the_padded_paths_logits():
     def for_more_tokens(kind):
         size = ModelSize.of(AutoConfig.for_model(kind, vocab_size=250_000, **tiny.CONFIGS["alibi"][1]))
-        return size.to_train(1, 0, 2, 2048, True) - size.to_train(1, 0, 2, 1024, True)
+        return size.to_train(PassShape(1, 0, 2, 2048), True) - size.to_train(PassShape(1, 0, 2, 1024), True)
 
     assert for_more_tokens("bloom") > 1024 * 250_000 * (2 + 4) > 100 * for_more_tokens("llama")

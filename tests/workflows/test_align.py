@@ -136,7 +136,7 @@ def test_a_crashed_run_resumes_to_the_same_weights(options, crash_at, tiny_model
     out = tmp_path / "broken"
     with pytest.raises(KeyboardInterrupt):
         align_with(b"k", SAMPLE, out, **options)
-    for change, cause in (({}, "add --resume"), ({"resume": True, "beta": 0.5}, "began with --beta 0.1")):
+    for change, cause in (({}, "add resume=True"), ({"resume": True, "beta": 0.5}, "began with beta=0.1")):
         with pytest.raises(privray.InputError, match=cause):
             privray.align(SAMPLE, out=out, **options | change)
     result = privray.align(SAMPLE, out=out, resume=True, **options)

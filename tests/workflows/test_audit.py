@@ -94,7 +94,7 @@ def test_a_synthetic_set_does_not_show_its_members(tiny_encoder, server, without
     data, unseen = write_jsonl(tmp_path / "d.jsonl", rows[::2]), write_jsonl(tmp_path / "h.jsonl", rows[1::2])
     given = {"prompts": write_prompts(tmp_path / "p.txt", 12), "generator": server.url, "encoder": tiny_encoder}
     synth_with(b"k", data, tmp_path / "set", epsilon=1, **given)
-    with pytest.raises(InputError, match="give --held-out"):
+    with pytest.raises(InputError, match="give held_out"):
         privray.audit.membership(tmp_path / "set")
     found = privray.audit.membership(tmp_path / "set", held_out=unseen)["attacks"]
     assert len(found) == 3 and all(0.38 < one["auc"] < 0.62 for one in found.values())
@@ -120,9 +120,9 @@ def test_a_record_with_a_small_gradient_leaks_less_than_the_worst_case(tiny_mode
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({}, "--epsilon is required"),
-        ({"epsilon": 1, "method": "dp-sgd"}, "give --model"),
-        ({"epsilon": 1, "epochs": 2}, "--epochs has no part"),
+        ({}, "epsilon is required"),
+        ({"epsilon": 1, "method": "dp-sgd"}, "give model"),
+        ({"epsilon": 1, "epochs": 2}, "epochs has no part"),
         ({"epsilon": 1, "model": "m", "canaries": 4, "guesses": 5}, "too few"),
     ],
 )

@@ -113,13 +113,13 @@ def test_a_column_in_doubt_stops_the_run(row_of, tmp_path, capsys):
 @pytest.mark.parametrize("nameless", [5, 1500])
 def test_people_who_are_named_in_some_rows_only_stop_the_run(nameless, tmp_path):
     rows = [row | {"worker": None if n < nameless else f"w{n % 9}"} for n, row in enumerate(numbered(1600))]
-    with pytest.raises(privray.InputError, match="--protect row"):
+    with pytest.raises(privray.InputError, match="protect='row'"):
         privray.release(rows, epsilon=1, out=tmp_path / "a")
     assert privray.release(rows, epsilon=1, protect="row", out=tmp_path / "a")["pairs"] == 1600
 
 
 def test_protecting_people_needs_people(tmp_path):
-    with pytest.raises(privray.InputError, match="--protect person needs a column"):
+    with pytest.raises(privray.InputError, match="protect='person' needs a column"):
         privray.release(numbered(5), epsilon=1, protect="person", out=tmp_path / "a")
 
 

@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 import privray
 from privray.data import pair_files
 from privray.models.source import find_model
 from privray.models.token_store import TokenStore
-from privray.training import preparation
+from privray.runtime.errors import root_cause
+from privray.training import on_ray, preparation
 from tests import tiny
 from tests.helpers import (
     HELD_OUT,
@@ -93,8 +95,16 @@ def test_dp_sgd_on_two_workers_learns_and_leaves_no_text_with_ray(tiny_model, tm
 
 
 def test_a_workers_failure_comes_back_as_one_line(tiny_model, tmp_path):
-    with pytest.raises(privray.PrivRayError, match=r"diverged.*--resume"):
+    with pytest.raises(privray.PrivRayError, match=r"diverged.*resume=True"):
         privray.align(HELD_OUT, model=tiny_model, epsilon=1, learning_rate=1e30, workers=1, out=tmp_path / "run")
+    [log] = (tmp_path / "home/owner/failures").iterdir()
+    assert "set_gradient" in log.read_text()
+
+
+def test_a_closed_port_is_not_taken_for_a_lack_of_memory():
+    refused = dist.DistBackendError("NCCL error, unhandled system error\nLast error:\nConnect to 10.0.0.2 failed")
+    said = on_ray._why_lost([on_ray._PeerLostError(root_cause(refused))] * 2)
+    assert "cannot reach each other" in said and said.endswith("Connect to 10.0.0.2 failed") and "memory" not in said
 
 
 def test_tokenising_on_ray_keeps_every_row_in_order(tiny_model, tmp_path, monkeypatch):

@@ -59,7 +59,7 @@ def test_a_name_that_cannot_be_read_back_gets_no_new_coins(tmp_path, capsys):
     ("options", "export", "change", "cause"),
     [
         (BY_NAME, people(30), {"annotator_column": "mail"}, "new prompts or annotator names"),
-        (BY_NAME, people(30)[20:], {"annotator_column": "mail"}, "had --annotator-column who"),
+        (BY_NAME, people(30)[20:], {"annotator_column": "mail"}, "had annotator_column who"),
     ],
 )
 def test_other_names_for_the_same_rows_are_refused(options, export, change, cause, tmp_path):

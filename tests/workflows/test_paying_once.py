@@ -233,7 +233,7 @@ def test_a_killed_central_release_is_finished_for_free_though_its_features_would
 @pytest.mark.parametrize("method", ["central", "dp-sgd"])
 def test_a_delta_that_could_publish_someone_is_refused(method, tiny_encoder, tiny_model, tmp_path):
     encoder = {"encoder": tiny_encoder} if method == "central" else {}
-    with pytest.raises(InputError, match=r"--delta 0\.01 is at least 1/100"):
+    with pytest.raises(InputError, match=r"delta 0\.01 is at least 1/100"):
         privray.align(
             numbered(100), model=tiny_model, method=method, epsilon=1, delta=0.01, out=tmp_path / "a", **encoder
         )

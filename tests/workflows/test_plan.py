@@ -124,11 +124,11 @@ def test_a_forecast_holds_prompts_out_and_stays_out_of_a_clusters_log(home):
     ("options", "cause"),
     [
         ({"data": numbered(9), "epsilon": 1}, "needs votes on 10"),
-        ({"rows": 30}, "--epsilon is required"),
+        ({"rows": 30}, "epsilon is required"),
         ({"data": numbered(30), "epsilon": 1, "epsilons": "1,2"}, "not both"),
-        ({"data": numbered(30), "epsilon": 1, "rows": 30}, "--rows is counted from the data"),
-        ({"rows": 30, "epsilons": [1, 2]}, "--epsilons is for a forecast"),
-        ({"rows": 30, "epsilon": 1, "annotator_column": "who"}, "--annotator-column is for a forecast"),
+        ({"data": numbered(30), "epsilon": 1, "rows": 30}, "rows is counted from the data"),
+        ({"rows": 30, "epsilons": [1, 2]}, "epsilons is for a forecast"),
+        ({"rows": 30, "epsilon": 1, "annotator_column": "who"}, "annotator_column is for a forecast"),
     ],
 )
 def test_a_plan_refuses_what_it_cannot_use(options, cause):
@@ -159,5 +159,26 @@ def test_it_says_what_fits_a_card(tmp_path, capsys):
     assert lora["bytes_each"] - qlora["bytes_each"] == pytest.approx(6.98e9 * (2 - 4.5 / 8), rel=0.01)
     assert main(["plan", "--model", str(tmp_path), "--gpu-memory", "20"]) == 0
     assert re.search(r"\n  LoRA .* does not fit.*\n  QLoRA .* fits, with --quantize nf4", capsys.readouterr().out)
-    with pytest.raises(privray.InputError, match="--model needs --gpu-memory"):
-        privray.plan(model=tmp_path)
+    with pytest.raises(privray.InputError, match="gpu_memory needs model"):
+        privray.plan(gpu_memory=24)
+
+
+@pytest.mark.long
+def test_it_models_the_hours_and_checks_a_spec_with_no_cluster(tmp_path, capsys):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    found = privray.plan(model=tmp_path, rows=100_000, workers=8)
+    # A reference pass and a training one are 8 FLOPs a weight and token, and an H100 does under 10¹⁵ a second.
+    least = 8 * 7.5e9 * 100_000 * 819 / 1e15 / 3600
+    assert least < found["gpu_hours"] == 8 * found["hours"] < 3 * least and "modelled" in found["modelled"]
+    assert privray.plan(model=tmp_path, rows=100_000, workers=8, method="dp-sgd")["hours"] > 2 * found["hours"]
+    assert main(["plan", "--model", str(tmp_path), "--rows", "1000", "--workers", "8"]) == 0
+    assert "GPU hours and 2" in capsys.readouterr().out
+
+    options = {"data": "s3://far/away", "model": str(tmp_path), "epsilon": 1, "out": "s3://far/run"}
+    (spec := tmp_path / "spec.yaml").write_text(
+        json.dumps({"gpus": 8, "steps": [{"command": "align", "options": options}]})
+    )
+    assert privray.submit(spec, check=True)["steps"][0]["workers"] == 8
+    with pytest.raises(privray.InputError, match="needs about"):
+        privray.submit(spec, check=True, set=["workers=1"])

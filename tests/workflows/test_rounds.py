@@ -118,7 +118,7 @@ def test_secret_text_needs_public_prompts_and_stays_out_of_the_run(quick, tiny_m
     given = {"model": tiny_model, "method": "dp-sgd", "epsilon": 2, "max_steps": 2, "batch_size": 8}
     privray.fit_reward(ROWS, out=tmp_path / "reward", **given)
     private = write_jsonl(tmp_path / "private.jsonl", [{"prompt": row["prompt"].upper()} for row in ROWS[:2]])
-    for more, message in (({}, "needs --prompts"), ({"prompts": private}, "in the private data too")):
+    for more, message in (({}, "needs prompts"), ({"prompts": private}, "in the private data too")):
         with pytest.raises(InputError, match=message):
             privray.align(tmp_path / "reward", out=tmp_path / "run", **quick, **more)
         assert not (tmp_path / "run").exists()
@@ -154,7 +154,7 @@ def test_a_resume_on_other_prompts_or_a_later_format_is_refused(quick, tmp_path)
     with crashing(rounds.Rounds, "_train"):
         privray.align(ROWS, epsilon=1, prompts=public, out=out, **quick)
     write_prompts(public, 31)
-    with pytest.raises(InputError, match="--prompts has changed"):
+    with pytest.raises(InputError, match="prompts has changed"):
         privray.align(ROWS, model=quick["model"], out=out, resume=True)
     file = out / "rounds/000/answers.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))

@@ -9,9 +9,9 @@ from privray import BudgetError, InputError
 from privray.artifacts.specs import load_spec
 from privray.jobs import memory_check as fit
 from privray.jobs.steps import Step, read_job
+from privray.models.sizing import ModelSize
 from privray.runtime.capacity import Capacity
 from privray.runtime.placement import Workers
-from privray.training.memory import ModelSize
 from tests import tiny
 from tests.helpers import HELD_OUT, ROOT, people, read_jsonl, swapped, write_jsonl
 
@@ -46,7 +46,7 @@ def test_a_finished_step_is_not_run_or_charged_again(tiny_model, tmp_path, witho
     write_jsonl(held_out, map(swapped, read_jsonl(HELD_OUT)))
     margin = privray.submit(CHAIN, set=settings)["steps"][2]["reward_margin"]
     assert margin == pytest.approx(-first["steps"][2]["reward_margin"])
-    with pytest.raises(InputError, match=r"began with --epsilon 1"):
+    with pytest.raises(InputError, match=r"began with epsilon=1"):
         privray.submit(CHAIN, set=[*settings, "epsilon=0.5"])
     with pytest.raises(BudgetError, match="step release"):
         privray.submit(CHAIN, set=[*settings, f"out={tmp_path}/other", "fresh-coins=true"])
@@ -61,7 +61,7 @@ def test_a_finished_step_is_not_run_or_charged_again(tiny_model, tmp_path, witho
         (lambda spec: spec["steps"][1].update(command="serve"), [], "`command` should be"),
         (lambda spec: spec["steps"][1].pop("options"), [], "step 2: it needs"),
         (lambda spec: spec["variables"].pop("model"), [], "not under `variables`"),
-        (lambda spec: spec["variables"].update(model=None), [], "needs --set model="),
+        (lambda spec: spec["variables"].update(model=None), [], "needs set='model='"),
         (lambda spec: spec.update(steps=[]), [], "`steps` should be a list"),
         (lambda spec: spec.update(format_version=99), [], "upgrade PrivRay"),
         (lambda spec: None, ["epsilom=2"], "no such variable or option"),
@@ -82,7 +82,7 @@ def test_a_password_is_not_sent_to_a_cluster(monkeypatch):
     with pytest.raises(InputError, match="holds a password") as raised:
         privray.submit(CHAIN, set=f"ledger={url}", address="http://127.0.0.1:1")
     monkeypatch.setenv("PRIVRAY_LEDGER", url)
-    with pytest.raises(InputError, match="--pass-env PRIVRAY_LEDGER"):
+    with pytest.raises(InputError, match="pass_env PRIVRAY_LEDGER"):
         privray.submit(CHAIN, address="http://127.0.0.1:1")
     assert "hunter2" not in str(raised.value)
 

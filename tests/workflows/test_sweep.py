@@ -57,7 +57,7 @@ def test_a_sweep_pays_once_for_its_chain_and_goes_on_after_a_stop(small, monkeyp
     assert [len(found[key]) for key in ("curve", "measured")] == [2, 4] and "margin AUC" in describe("sweep", found)
     assert not files_holding(small["out"], "memorization", str(data), str(SAMPLE))
     assert Path(found["owner_report"]).read_text().count("<svg") == 6
-    with pytest.raises(InputError, match="began with --epsilons"):
+    with pytest.raises(InputError, match="began with epsilons"):
         privray.sweep(data, **grid | {"epsilons": 1})
     write_jsonl(data, map(swapped, read_jsonl(HELD_OUT)))
     with pytest.raises(InputError, match="data has changed"):
@@ -108,7 +108,7 @@ def test_a_judge_is_tried_before_a_sweep_spends(fault, small, server, tmp_path):
         (judge := tmp_path / "judge").mkdir()
         (judge / "config.json").write_text(json.dumps(config))
         (judge / "model.safetensors").write_text("cut short")
-    with pytest.raises(InputError, match=r"--judge cannot be used|does not load as a classifier"):
+    with pytest.raises(InputError, match=r"judge cannot be used|does not load as a classifier"):
         privray.sweep(HELD_OUT, epsilons=1, held_out=SAMPLE, judge=judge, **small)
     assert not charged() and not server.asked
 
@@ -136,11 +136,11 @@ def test_each_seeds_best_settings_stand_for_it_unless_choosing_would_cost_privac
     ("options", "cause"),
     [
         ({"methods": "privdpo,magic", "epsilons": 1}, "--methods"),
-        ({"methods": "rr"}, "--epsilons is required"),
+        ({"methods": "rr"}, "epsilons is required"),
         ({"epsilons": "1,0"}, "--epsilons"),
         ({"epsilons": 1, "epsilon": 2}, "not both"),
-        ({"epsilons": 1, "clip_norm": 1}, "--clip-norm is for dp-sgd"),
-        ({"epsilons": 1, "methods": "dpprefsyn"}, "needs --prompts"),
+        ({"epsilons": 1, "clip_norm": 1}, "clip_norm is for dp-sgd"),
+        ({"epsilons": 1, "methods": "dpprefsyn"}, "needs prompts"),
         ({"epsilons": 1, "held_out": "missing.jsonl"}, "does not exist"),
         ({"epsilons": 1, "max_length": 9999}, "past the model's"),
     ],

@@ -153,9 +153,9 @@ def test_what_a_release_cannot_do_is_refused(make, public, tiny_model, tmp_path)
     privray.release(HELD_OUT, epsilon=1, out=tmp_path / "votes")
     ours, out = tmp_path / "set", tmp_path / "next"
     for attempt, cause in (
-        (lambda: privray.synth(ours, epsilon=1, out=out, **public), "leave out --epsilon"),
-        (lambda: privray.synth(ours, recipe="paper", out=out, **public), "fitted with --recipe default"),
-        (lambda: privray.synth(ours, encoder=tiny_model, out=out, **public), "needs --encoder"),
+        (lambda: privray.synth(ours, epsilon=1, out=out, **public), "leave out epsilon"),
+        (lambda: privray.synth(ours, recipe="paper", out=out, **public), "fitted with recipe='default'"),
+        (lambda: privray.synth(ours, encoder=tiny_model, out=out, **public), "needs encoder"),
         (lambda: privray.synth(tmp_path / "votes", out=out, **public), "holds no rewards"),
         (lambda: privray.release(ours, epsilon=4, out=out), "synthetic"),
         (lambda: privray.align(ours, model=tiny_model, method="dp-sgd", out=out), "no true votes"),
@@ -171,15 +171,15 @@ def test_what_a_release_cannot_do_is_refused(make, public, tiny_model, tmp_path)
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"epsilon": None}, "--epsilon is required"),
+        ({"epsilon": None}, "epsilon is required"),
         ({"prompts": "/no/such.txt"}, "--prompts /no/such.txt cannot be read"),
         ({"prompts": SAMPLE}, "names the private data"),
         ({"generator": "/no/such/model"}, "not a folder"),
         ({"generator": "tiny", "tensor_parallel": 2}, "GPUs"),
         ({"generator": "tiny", "engine": "vllm"}, "vLLM is not installed"),
         ({"generator": "tiny", "max_new_tokens": 256}, "no prompt leaves room"),
-        ({"generator": "tiny", "generator_model": "x"}, "only for a --generator that is a URL"),
-        ({"tensor_parallel": 2}, "not for a --generator that is a URL"),
+        ({"generator": "tiny", "generator_model": "x"}, "only for a generator that is a URL"),
+        ({"tensor_parallel": 2}, "not for a generator that is a URL"),
         ({"encoder": "damaged"}, "not a sentence encoder"),
         ({"candidates": 1}, "--candidates"),
         ({"min_actors": 3, "max_actors": 2}, "--min-actors"),

@@ -91,7 +91,7 @@ def test_wandb_gets_the_loss_and_not_the_command_line(tiny_model, tmp_path, monk
 
 def test_a_sink_that_is_unknown_stops_the_run_and_one_that_fails_does_not(tiny_model, tmp_path, capsys):
     given = {"model": tiny_model, "epsilon": 1, "max_steps": 1, "out": tmp_path / "run"}
-    with pytest.raises(InputError, match="--report-to takes"):
+    with pytest.raises(InputError, match="report_to takes"):
         privray.align(HELD_OUT, report_to="comet", **given)
     assert privray.budget.list()["accounts"] == []
     assert privray.align(HELD_OUT, report_to=f"tensorboard={HELD_OUT}", **given)["steps"] == 1

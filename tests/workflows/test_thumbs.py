@@ -76,7 +76,7 @@ def test_releases_of_thumbs_mix_with_each_other_but_not_with_pairs(tiny_model, t
         ("align", False, {"objective": "kto"}, "cannot train on pairs"),
         ("align", True, {"method": "duchi"}, "DPO's own slope"),
         ("align", True, {"method": "piecewise"}, "DPO's own slope"),
-        ("align", True, {"denoise": True}, "--denoise needs pairs"),
+        ("align", True, {"denoise": True}, "denoise=True needs pairs"),
         ("fit_reward", True, {"objective": "bradley-terry"}, "choose from logistic"),
         ("sweep", True, {}, "needs pairs"),
         ("sweep", False, {"objective": "kto"}, "cannot train on pairs"),

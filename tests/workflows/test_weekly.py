@@ -85,7 +85,7 @@ def test_new_rows_are_flipped_at_the_rate_and_old_ones_keep_their_vote_in_any_sp
             {},
             "another text or annotator",
         ),
-        ({"protect": "row"}, list, {"annotator_column": "who"}, "without --annotator-column"),
+        ({"protect": "row"}, list, {"annotator_column": "who"}, "without annotator_column"),
         ({}, list, {"epsilon": 2}, "cannot change"),
         ({}, list, {"already_randomized": True}, "cannot change"),
     ],

@@ -28,7 +28,7 @@ Losses = Callable[[list[int], Tensor], Tensor]
 
 # Pairs are clipped to this share of the clip norm. The rest is room for float32's rounding, in a norm and in the sum.
 CLIPPED_SHARE = 0.999
-# A weight this small is summed on each worker, and exchanged once a step and not once a pass.
+# A weight this small is always summed on each worker.
 _SMALL = 1 << 18
 
 
@@ -37,14 +37,28 @@ class PrivateGradient:
 
     A pair's norm and its term of the sum come from the same tensors, kept from one backward pass. So
     the bound does not need a second pass to repeat the first, under activation checkpointing either.
+
+    A pair needs its own kernels, but not its own communication. `spare_bytes` go to holding gathered weights, and then
+    to summing whole gradients on this worker, so that both travel once a step. All workers must give the same number.
     """
 
     def __init__(
-        self, model: ShardedModel, clip_norm: float, noise_multiplier: float, *, only_opacus: bool = False
+        self,
+        model: ShardedModel,
+        clip_norm: float,
+        noise_multiplier: float,
+        *,
+        only_opacus: bool = False,
+        spare_bytes: int = 0,
     ) -> None:
         self.model, self._clip_norm, self._noise_std = model, clip_norm, noise_multiplier * clip_norm
         self._hooks = GradientHooks(model.policy, only_opacus=only_opacus)
         model.one_pair_a_pass = True
+        room, self._summed_here = model.keep_gathered(spare_bytes), set[str]()
+        for name, weight in sorted(model.trainable.items(), key=lambda item: item[1].numel()):
+            if model.workers == 1 or weight.numel() <= _SMALL or 4 * weight.numel() <= room:
+                self._summed_here.add(name)
+                room -= 4 * weight.numel()
         # A caller's TF32 would leave norms, and the terms that they measure, with three good digits.
         torch.set_float32_matmul_precision("highest")
 
@@ -57,12 +71,13 @@ class PrivateGradient:
         unsent = {
             name: local(total) if self.model.workers == 1 else torch.zeros(total.shape, device=self.model.device)
             for name, total in totals.items()
-            if self.model.workers == 1 or total.numel() <= _SMALL
+            if name in self._summed_here
         }
         seen = [self._add_clipped(pairs, indexes, losses, totals, unsent) for indexes in self.model.shares(pairs)]
+        self.model.release()
         for name, weight in self.model.trainable.items():
             if self.model.workers > 1 and name in unsent:
-                _exchange(unsent[name], totals[name])
+                _exchange(unsent.pop(name), totals[name])
             # Shards do not overlap, so each coordinate gets its noise once, however many workers there are.
             noise.add_gaussian(local(totals[name]), self._noise_std)
             weight.grad = totals[name].div_(batch_size)
@@ -73,6 +88,7 @@ class PrivateGradient:
         norms = torch.zeros(len(pairs), dtype=torch.float64, device=self.model.device)
         for indexes in self.model.shares(pairs):
             norms[indexes] = self._backward(pairs, indexes, losses)[2]
+        self.model.release()
         return norms
 
     def _backward(

@@ -51,7 +51,7 @@ class Factored:
     def add_to(self, total: Tensor, factor: float) -> None:
         # The product is scaled, never a side: rounded to bfloat16, a scaled side is not the one that was measured.
         if self.left.is_cuda and self.left.dtype != torch.float32:
-            total.add_(_product(self.left.T, self.right), alpha=factor)
+            torch.addmm(total, self.left.T, self.right, out_dtype=torch.float32, alpha=factor, out=total)
         else:
             total.addmm_(self.left.T.float(), self.right.float(), alpha=factor)
 

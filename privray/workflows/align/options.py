@@ -18,6 +18,7 @@ from privray.methods import (
     taking,
 )
 from privray.models.lora import DEFAULT_RANK, Lora
+from privray.models.sizing import PassShape
 from privray.objectives import CORRECTIONS, OBJECTIVES
 from privray.objectives.losses import FINE_TUNING, SFT
 from privray.runtime.errors import InputError
@@ -183,6 +184,11 @@ class TrainingOptions(ScheduleOptions):
         if self.peft_config and (given := self.given("lora_rank", "lora_alpha", "lora_targets")):
             raise ValueError(f"--peft-config has its own {flag(given[0])}; give one of them")
         return self
+
+    def pass_shape(self, workers: int, row_tokens: int, *, is_bf16: bool) -> PassShape:
+        rank = self.adapter.rank if self.adapter else 0
+        shape = PassShape(workers, rank, 2 if is_bf16 else 4, self.row_tokens or row_tokens, bool(self.quantize))
+        return shape.for_dp_sgd(self.max_length or 1024) if self.privacy_method.protects_text else shape
 
     @property
     def adapter(self) -> Lora | None:

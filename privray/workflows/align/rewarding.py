@@ -34,6 +34,7 @@ class Judge(NamedTuple):
 
     scorer: StartScorer
     signal: float | None
+    weight_bytes: int
 
 
 def open_judge(options: AlignOptions, out: Path, work: Path, scratch: Path) -> Judge:
@@ -44,17 +45,18 @@ def open_judge(options: AlignOptions, out: Path, work: Path, scratch: Path) -> J
         run = RewardRun.find(named.name)
         if run is None or (run.model.revision, run.run.charge_id) != (named.revision, receipt.charge_id):
             raise InputError(f"{named.name} is no longer the reward model that the run in {out} began with")
-        return Judge(run.scorer(), signal)
+        return Judge(run.scorer(), signal, run.weight_bytes)
     if REWARDS in receipt.files:
         rewards = LinearRewards.of(Release.open(out, REWARDS), options.encoder)
-        return Judge(rewards.scorer(options.seed), 0.0 if receipt.facts.random_reward else signal)
+        return Judge(rewards.scorer(options.seed), 0.0 if receipt.facts.random_reward else signal, rewards.weight_bytes)
     models, folder = Describers.find(encoder_or_usual(options.encoder), options.prior), work / "reward"
     if not is_occupied(folder):
         rewards_found, z = _fit(Release.open(out), models, scratch)
         with staged(folder) as stage:
             rewards_found.save(stage)
             (stage / "signal").write_text(repr(z))
-    return Judge(partial(LinearScorer, Rewards.load(folder), models, 0), float((folder / "signal").read_text()))
+    scorer = partial(LinearScorer, Rewards.load(folder), models, 0)
+    return Judge(scorer, float((folder / "signal").read_text()), models.weight_bytes)
 
 
 def _fit(release: Release, models: Describers, scratch: Path) -> tuple[Rewards, float]:

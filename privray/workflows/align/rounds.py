@@ -18,8 +18,8 @@ from privray.data.pair_files import PAIRS, count_rows, part_files
 from privray.data.prompts import Prompts
 from privray.evaluation.inference import score_answers_given
 from privray.evaluation.subjects import placed_for
-from privray.generation.local import LocalGenerator
-from privray.generation.protocols import Candidate, ResponseSettings, choose_engine
+from privray.generation.local import LocalGenerator, engine_for
+from privray.generation.protocols import Candidate, ResponseSettings
 from privray.models.source import ModelSource, find_model
 from privray.runtime.capacity import find_capacity
 from privray.runtime.console import hushed, say, warn
@@ -57,7 +57,7 @@ class Point:
 def generator_for(source: ModelSource, options: AlignOptions, candidates: int | None = None) -> LocalGenerator:
     """It samples at temperature 1, so that the answers measure the model's own KL."""
     sampling = ResponseSettings(candidates or options.candidates or 2, options.max_new_tokens or 0, 1.0)
-    return LocalGenerator.of(source, choose_engine(options.engine, 1), sampling)
+    return LocalGenerator.of(source, engine_for(source, options.engine), sampling)
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class Rounds:
             position += size
         # vLLM gives a GPU back only when its process ends, so it always runs in an actor.
         is_here = self.workers.in_this_process and generator.engine != "vllm"
-        pools = None if is_here else size_pools(find_capacity(), generator.engine, 1, None, 1)
+        pools = None if is_here else size_pools(find_capacity(), generator.engine, 1, None, 1, self.judge.weight_bytes)
         scorer = partial(self.judge.scorer, may_use_gpu=pools is None or pools[1].gpus > 0)
         done = sorted(stream(work, generator, scorer, pools, score_answers), key=lambda shard: shard.number)
         if not (answers := [one for shard in done for one in shard.outcomes]):

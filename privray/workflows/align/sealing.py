@@ -90,12 +90,13 @@ def seal_run(
     )
     receipt = Receipt.making(claim, begun.paid, parents, ModelName(name=base.name, revision=base.revision))
     sign = signer_after(out, options.ledger, out)
+    digests: dict[str, str] = {}
     for folder in stages:
         # A model's folder often travels alone, so it carries the receipt too.
         write_model_card(folder, receipt, metrics if folder.name == "model" else [], base.weights.name, base.licence)
-        receipt.seal(folder, sign=sign)
+        digests |= {f"{folder.name}/{name}": own for name, own in receipt.seal(folder, sign=sign).files.items()}
     write_run_pages(out, receipt, metrics, _verdict(receipt, metrics))
-    receipt.seal(out, [name for name in files_under(out) if name != SETTINGS], sign)
+    receipt.seal(out, [name for name in files_under(out) if name != SETTINGS], sign, digests)
     (out / SETTINGS).unlink(missing_ok=True)
 
 

@@ -19,6 +19,7 @@ from privray.methods import DEFAULT_ENCODER, NO_ENCODER, Votes, encoder_or_usual
 from privray.models.loading import has_fused_experts, load_config, load_model, position_limit
 from privray.models.lora import ALL_LINEAR, Lora, require_trainable
 from privray.models.policy import why_not_packed
+from privray.models.sizing import ModelSize
 from privray.models.source import ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.objectives import Objective
@@ -33,7 +34,6 @@ from privray.runtime.home import owner_folder
 from privray.runtime.locations import is_remote
 from privray.runtime.placement import Workers
 from privray.runtime.storage import is_occupied
-from privray.training.memory import is_tight
 from privray.training.plan import PrivateVotes, ReleasedVotes, Stage, TrainingData, TrainingPlan
 from privray.training.preparation import tokenize
 from privray.workflows.align.choosing import encoder_at_hand
@@ -249,12 +249,12 @@ def make_plan(
     )
     if model.fallback_reason:
         say(f"Using the slower padded path, because {model.fallback_reason}.")
-    row_tokens, recompute = options.row_tokens or workers.row_tokens, options.activation_checkpointing
-    if recompute is None:
-        # DP-SGD's pass is one pair, which is at most two whole sequences.
-        recompute = is_tight(
-            model.config, 2 * options.max_length if has_secret_text else row_tokens, workers.gpu_memory
-        )
+    row_tokens = options.row_tokens or workers.row_tokens
+    recompute, spare_bytes = bool(options.activation_checkpointing), 0
+    if workers.use_gpu:
+        shape = options.pass_shape(workers.count, row_tokens, is_bf16=options.precision == "bf16")
+        size = ModelSize.of(load_config(model.source))
+        recompute, spare_bytes = size.fit(shape, workers.gpu_memory, options.activation_checkpointing)
     stages = _stages(options, model.source, data, steps, out, state)
     is_taught = stages[-1].denoise and not is_occupied(stages[-1].output)
     return TrainingPlan(
@@ -276,6 +276,7 @@ def make_plan(
         seed=options.seed,
         lora=_adapter(options),
         quantize=options.quantize,
+        spare_bytes=spare_bytes,
         related_batches=options.related_batches,
         packed=model.fallback_reason is None,
         precision=options.precision,

@@ -1,10 +1,12 @@
-"""`privray plan --model`: which ways of training fit a GPU of a given size. No weights are downloaded."""
+"""`privray plan --model`: which ways of training fit a GPU, and what they would take. No weights are downloaded."""
 
+import math
 from typing import Any
 
+from privray.methods import Settings
 from privray.models.lora import DEFAULT_RANK
+from privray.models.sizing import USABLE, ModelSize, PassShape
 from privray.runtime.placement import Workers
-from privray.training.memory import ModelSize, is_tight
 from privray.workflows.model_config import read_config
 from privray.workflows.plan.options import PlanOptions
 
@@ -14,39 +16,59 @@ _WAYS = {
     "LoRA": (["--lora"], DEFAULT_RANK, False),
     "QLoRA": (["--quantize nf4"], DEFAULT_RANK, True),
 }
-# The driver and the allocator's fragments take the rest.
-_USABLE = 0.9
-# A pass holds at least one pair, which at the default --max-length may be this long.
-_FEWEST_TOKENS = 2048
 _MOST_GPUS = 512
+# A prompt and its two responses are taken to fill this share of --max-length.
+_USUAL_FILL = 0.8
+_TOTALS = ("hours", "gpu_hours", "disk_bytes")
 
 
-def run(options: PlanOptions) -> list[dict[str, Any]]:
-    assert options.model and options.gpu_memory
-    config, room = read_config(options.model, options.revision), int(options.gpu_memory * 2**30)
-    size, gpus = ModelSize.of(config), options.workers or 1
-    # DP-SGD's pass is one pair, whatever --row-tokens is.
-    usual = _FEWEST_TOKENS if options.privacy_method.protects_text else Workers(gpus, 1, room).row_tokens
-    # From `align`'s own choice down to the thriftiest, with the flags that ask for each.
-    settings: list[tuple[int, bool, list[str]]] = [(usual, is_tight(config.get_text_config(), usual, room), [])]
-    settings += [(usual, True, ["--activation-checkpointing"])]
-    settings += [(_FEWEST_TOKENS, True, ["--activation-checkpointing", f"--row-tokens {_FEWEST_TOKENS}"])]
+def run(options: PlanOptions, rows: int | None) -> dict[str, Any]:
+    assert options.model
+    size = ModelSize.of(read_config(options.model, options.revision))
+    ways = [_way(options, size, rows, name) for name in _WAYS]
+    if not rows:
+        return {"memory": ways}
+    first = next((way for way in ways if way["fits"]), dict.fromkeys(_TOTALS))
+    note = (
+        f"Hours are modelled, not measured: for H100s, and {_USUAL_FILL * (options.max_length or 1024):,.0f} tokens "
+        "a pair. They leave out starting, loading and saving."
+    )
+    return {"memory": ways, **{name: first[name] for name in _TOTALS}, "modelled": note}
 
-    def way(name: str, flags: list[str], rank: int, quantized: bool) -> dict[str, Any]:
-        def needed(count: int, tokens: int, recompute: bool) -> int:
-            # DP-SGD holds one pair's gradient until its pass ends, as each layer's factors where those are smaller.
-            pair = 2 * min(size.parameters, 3 * tokens * size.lora // 2) * options.privacy_method.protects_text
-            return size.to_train(count, rank, 2, tokens, recompute, quantized=quantized) + (0 if rank else pair)
 
-        fitting = [setting for setting in settings if needed(gpus, *setting[:2]) <= _USABLE * room]
-        tokens, recompute, more = fitting[0] if fitting else settings[-1]
-        enough = (n for n in range(1, _MOST_GPUS + 1) if needed(n, *settings[-1][:2]) <= _USABLE * room)
-        return {
-            "training": name,
-            "fits": bool(fitting),
-            "bytes_each": needed(gpus, tokens, recompute),
-            "flags": " ".join(flags + more),
-            "fewest_gpus": next(enough, None),
-        }
+def _way(options: PlanOptions, size: ModelSize, rows: int | None, name: str) -> dict[str, Any]:
+    (flags, rank, quantized), length = _WAYS[name], options.max_length or 1024
+    gpus, memory = options.workers or 1, int(options.gpu_memory * 2**30)
+    usual = PassShape(gpus, rank, 2, max(Workers(gpus, 1, memory).row_tokens, 2 * length), quantized)
+    usual = usual.for_dp_sgd(length) if options.privacy_method.protects_text else usual
+    # A pass holds at least one pair.
+    thriftiest = usual._replace(row_tokens=2 * length)
 
-    return [way(name, *own) for name, own in _WAYS.items()]
+    def fits(shape: PassShape) -> bool:
+        return size.to_train(shape, recompute=True) <= USABLE * memory
+
+    shape = usual if fits(usual) else thriftiest
+    recompute = size.fit(shape, memory)[0]
+    hours = _seconds(options, size, shape, recompute, rows) / 3600 if rows and fits(shape) else None
+    return {
+        "training": name,
+        "fits": fits(shape),
+        "bytes_each": size.to_train(shape, recompute),
+        "flags": " ".join(flags + ([] if shape == usual else [f"--row-tokens {shape.row_tokens}"])),
+        "fewest_gpus": next((n for n in range(1, _MOST_GPUS + 1) if fits(thriftiest._replace(workers=n))), None),
+        "hours": hours,
+        "gpu_hours": hours and hours * gpus,
+        "disk_bytes": size.disk_bytes(rank),
+    }
+
+
+def _seconds(options: PlanOptions, size: ModelSize, shape: PassShape, recompute: bool, rows: int) -> float:
+    method, tokens = options.privacy_method, _USUAL_FILL * (options.max_length or 1024)
+    # DP-SGD samples people, and flips keep only so many votes of each.
+    count = rows
+    if options.annotators and (method.protects_text or not method.bounds_people):
+        count = min(rows, options.annotators * (1 if method.protects_text else options.max_per_annotator or 1))
+    settings = method.rules.with_schedule(options.scheduled(Settings(epsilon=math.inf)), count)
+    steps, batch = method.rules.steps_per_stage(settings, count), settings.batch_size or 1
+    training = (2 if options.sft else 1) * steps * size.seconds_a_step(shape, recompute, batch, tokens)
+    return training + size.seconds_to_score(min(rows, steps * batch) * tokens) / shape.workers

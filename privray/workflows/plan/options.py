@@ -14,6 +14,7 @@ from privray.workflows.options import (
     Epsilon,
     LedgerOptions,
     Location,
+    MaxLength,
     Positive,
     Revision,
     UnitOptions,
@@ -47,19 +48,19 @@ class PlanOptions(ScheduleOptions, UnitOptions, LedgerOptions):
     )
     fresh_coins: bool = Field(False, description="with data, plan to pay again for rows that were released before")
     model: Location | None = Field(
-        None, description="with --gpu-memory, say which ways of training this model fit (default: plan privacy alone)"
+        None,
+        description="say which ways of training this model fit, and how long they take (default: plan privacy alone)",
     )
     revision: Revision = None
-    gpu_memory: Annotated[Positive, between(1, 4096)] | None = Field(
-        None, description="with --model, one GPU's memory in GiB, such as 24 (default: plan privacy alone)"
-    )
-    workers: Count | None = Field(None, description="with --gpu-memory, how many such GPUs there are (default: 1)")
+    gpu_memory: Annotated[Positive, between(1, 4096)] = Field(80, description="with --model, one GPU's memory in GiB")
+    workers: Count | None = Field(None, description="with --model, how many such GPUs there are (default: 1)")
+    max_length: MaxLength = None
 
     @model_validator(mode="after")
     def _options_suit_the_input(self) -> Self:
-        if (given := self.given("model", "gpu_memory", "revision", "workers")) and not (self.model and self.gpu_memory):
-            raise ValueError(f"{flag(given[0])} needs {'--gpu-memory' if self.model else '--model'}")
-        if self.model and not self.given("data", "rows", "epsilon", "epsilons", "annotators", "account"):
+        if (given := self.given("gpu_memory", "revision", "workers", "max_length")) and not self.model:
+            raise ValueError(f"{flag(given[0])} needs --model")
+        if self.model and not self.plans_privacy:
             return self
         if not (self.data or self.rows):
             raise ValueError("--rows is required, or else the data")
@@ -77,11 +78,15 @@ class PlanOptions(ScheduleOptions, UnitOptions, LedgerOptions):
     @model_validator(mode="after")
     def _options_suit_the_method(self) -> Self:
         self._require_own_options()
-        if not self.privacy_method.is_private and (self.data or self.rows):
+        if not self.privacy_method.is_private and self.plans_privacy:
             raise ValueError(f"--method {self.method} is not private, so there is no noise to plan")
         if self.annotators and self.rows and self.annotators > self.rows:
             raise ValueError("--annotators cannot be more than --rows")
         return self
+
+    @property
+    def plans_privacy(self) -> bool:
+        return not self.model or bool(self.given("data", "epsilon", "epsilons", "account"))
 
     @property
     def annotator_cap(self) -> int | None:

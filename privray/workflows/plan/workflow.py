@@ -11,8 +11,10 @@ def run(options: PlanOptions) -> dict[str, Any]:
         return _privacy(options)
     from privray.workflows.plan import card
 
-    memory = {"memory": card.run(options)}
-    return (_privacy(options) if options.data or options.rows else {}) | memory
+    privacy = _privacy(options) if options.plans_privacy else {}
+    if options.data:
+        options = options.model_copy(update={"annotators": privacy["annotators"], "method": privacy["method"]})
+    return privacy | card.run(options, privacy.get("rows", options.rows))
 
 
 def _privacy(options: PlanOptions) -> dict[str, Any]:

@@ -44,8 +44,8 @@ class ServeOptions(LedgerOptions):
     max_context: Annotated[int, Field(ge=8)] = Field(
         4096, description="the most tokens that a prompt and its response may have together"
     )
-    max_concurrent: Annotated[Count, Field(le=1024)] = Field(
-        32, description="how many requests one replica works on at once"
+    max_concurrent: Annotated[Count, Field(le=1024)] | None = Field(
+        None, description="how many requests one replica works on at once (default: 1024 for vLLM on a GPU, or else 32)"
     )
     max_queued: Count = Field(128, description="how many requests may wait for a model before it answers HTTP 429")
 

@@ -139,7 +139,8 @@ def place(
 def _spec(
     weights: ModelSource, on_it: list[ModelSource], options: ServeOptions, capacity: Capacity, on_cluster: bool
 ) -> EngineSpec:
-    from privray.models.loading import inner_matrices, load_config, position_limit
+    from privray.generation.local import why_not_on_vllm
+    from privray.models.loading import load_config, position_limit
 
     engine = choose_engine(options.engine, 1)
     most, gpus, threads = size_replicas(
@@ -155,17 +156,8 @@ def _spec(
     adapters = [json.loads((source.folder / ADAPTER_CONFIG).read_bytes()) for source in on_it if source.base]
     if any(adapter.get("peft_type") != "LORA" or adapter.get("use_dora") for adapter in adapters):
         raise InputError(f"an adapter on {weights.name} is not plain LoRA; merge it into its base first")
-    if adapters and engine == "vllm":
-        targets = {name.rpartition(".")[2] for adapter in adapters for name in adapter["target_modules"]}
-        if not targets <= inner_matrices(weights) or any(adapter.get("modules_to_save") for adapter in adapters):
-            raise InputError(
-                f"an adapter on {weights.name} changes more than its inner layers; use --engine transformers"
-            )
-        if any(adapter.get("rank_pattern") or adapter.get("alpha_pattern") for adapter in adapters):
-            raise InputError(
-                f"an adapter on {weights.name} scales its layers differently, which vLLM ignores; "
-                "use --engine transformers"
-            )
+    if engine == "vllm" and (reason := next(filter(None, map(why_not_on_vllm, on_it)), None)):
+        raise InputError(f"{reason}; use --engine transformers")
     return EngineSpec(
         weights=Weights(weights.name, weights.revision),
         engine=engine,
@@ -178,7 +170,7 @@ def _spec(
         threads=threads,
         min_replicas=options.min_replicas,
         max_replicas=most,
-        max_concurrent=options.max_concurrent,
+        max_concurrent=options.max_concurrent or (1024 if engine == "vllm" and gpus else 32),
         max_queued=options.max_queued,
     )
 

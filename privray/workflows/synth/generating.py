@@ -25,7 +25,7 @@ from privray.runtime.capacity import find_capacity
 from privray.runtime.console import say, warn
 from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.locations import is_url, remove_folder
-from privray.runtime.placement import Pool, size_pools
+from privray.runtime.placement import LARGE_SCORER, Pool, size_pools
 from privray.runtime.storage import staged
 from privray.synthesis.output import ShardStore, filter_pairs, write_synthetic_pairs
 from privray.synthesis.pools import make_pairs, stream
@@ -69,10 +69,10 @@ class Generation:
             source = find_model(options.generator, options.revision)
             inherited = inherited_receipts(source)
             require_nobody_forgotten(f"model {source.name}", inherited, options.ledger)
-            engine = choose_engine(options.engine, options.tensor_parallel, is_adapter=source.base is not None)
 
-            from privray.generation.local import LocalGenerator
+            from privray.generation.local import LocalGenerator, engine_for
 
+            engine = engine_for(source, options.engine, options.tensor_parallel)
             generator = LocalGenerator.of(source, engine, sampling, options.tensor_parallel)
             generator.require_usable(prompts.shortest)
         fixed = {"generator": generator.name, "generator_model" if remote else "revision": generator.revision}
@@ -95,14 +95,17 @@ class Generation:
         if changed := store.changed(self.inputs):
             raise InputError(f"{flag(changed[0])} has changed since the job in {out} began. {elsewhere}")
         shards, left = store.remaining(prompts, self.options.seed)
-        least, most = self.pools[0].least, self.pools[0].most
+        pools, sizes = self.pools, (self.options.min_actors, self.options.max_actors, self.options.tensor_parallel)
+        if rewards.weight_bytes > LARGE_SCORER:
+            pools = size_pools(find_capacity(), self.generator.engine, *sizes, rewards.weight_bytes)
+        least, most = pools[0].least, pools[0].most
         actors = f"{least} to {most}" if most > least else least
         say(f"Generating responses to {left:,} prompts, with {actors} generator(s) on {self.generator.engine}.")
-        scorer = partial(rewards.scorer(self.options.seed), may_use_gpu=self.pools[1].gpus > 0)
+        scorer = partial(rewards.scorer(self.options.seed), may_use_gpu=pools[1].gpus > 0)
         rank = partial(make_pairs, drop_cut_off=self.options.drop_cut_off)
         try:
             with tqdm(total=len(prompts), initial=len(prompts) - left, unit="prompt", mininterval=2) as progress:
-                for work in stream(shards, self.generator, scorer, self.pools, rank):
+                for work in stream(shards, self.generator, scorer, pools, rank):
                     store.add(work)
                     progress.update(len(work.outcomes))
         except PrivRayError as error:
