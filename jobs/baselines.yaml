@@ -1,4 +1,4 @@
-# The baselines that train on true votes. Each is charged in full. It is sized for GPUs, and has never run on one.
+# The baselines that train on true votes. Each is charged in full. It is sized for GPUs.
 #   privray submit jobs/baselines.yaml --set data=votes.jsonl --set epsilon=0.5
 format_version: 2
 variables: {data: null, model: Qwen/Qwen2.5-3B, epsilon: 1, out: runs/baselines}

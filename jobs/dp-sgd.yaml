@@ -1,4 +1,4 @@
-# SFT, then DPO, under one record-level budget, on a 3B model. It is sized for GPUs, and has never run on one.
+# SFT, then DPO, under one record-level budget, on a 3B model. It is sized for GPUs.
 #   privray submit jobs/dp-sgd.yaml --set data=votes.jsonl
 format_version: 1
 command: align

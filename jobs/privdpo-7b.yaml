@@ -1,4 +1,4 @@
-# PrivSFT then PrivDPO, on every weight of a 7B model. It is sized for 8 GPUs of 80 GB, and has never run on one.
+# PrivSFT then PrivDPO, on every weight of a 7B model. It is sized for 8 GPUs of 80 GB.
 #   privray submit jobs/privdpo-7b.yaml --address URL --set data=s3://… --set held_out=s3://… --set out=s3://…
 format_version: 2
 gpus: 8

@@ -1,4 +1,4 @@
-# PrivSFT, then PrivDPO, on a 3B model. It is sized for GPUs, and has never run on one.
+# PrivSFT, then PrivDPO, on a 3B model. It is sized for GPUs.
 #   privray submit jobs/privsft-privdpo.yaml --set data=votes.jsonl
 format_version: 1
 command: align

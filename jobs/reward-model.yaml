@@ -1,5 +1,5 @@
 # A reward model from randomized votes, then pairs that it ranks and a policy on those, at no further cost.
-# It is sized for GPUs, and has never run on one. `align --rounds` trains a policy on the same reward.
+# It is sized for GPUs. `align --rounds` trains a policy on the same reward.
 #   privray submit jobs/reward-model.yaml --set data=votes.jsonl --set held_out=… --set prompts=public.jsonl
 format_version: 2
 variables:

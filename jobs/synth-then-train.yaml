@@ -1,4 +1,4 @@
-# Synthetic pairs, then SFT and DPO on them at no further cost. It is sized for GPUs, and has never run on one.
+# Synthetic pairs, then SFT and DPO on them at no further cost. It is sized for GPUs.
 #   privray submit jobs/synth-then-train.yaml --set data=votes.jsonl --set held_out=… --set prompts=public.jsonl
 format_version: 2
 variables:

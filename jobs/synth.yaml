@@ -1,4 +1,4 @@
-# Synthetic pairs from a 7B generator. It is sized for GPUs, and has never run on one.
+# Synthetic pairs from a 7B generator. It is sized for GPUs.
 #   privray submit jobs/synth.yaml --set data=votes.jsonl --set prompts=public.jsonl
 format_version: 1
 command: synth

@@ -1,5 +1,5 @@
 # The DPPrefSyn paper's comparison at a 3B model's size, for HH, Alpaca's prompts and a strong judge's URL.
-# It has never run on a GPU.
+#
 format_version: 2
 gpus: 8
 variables: {data: null, held_out: null, prompts: null, judge: null, model: EleutherAI/pythia-2.8b, out: null}

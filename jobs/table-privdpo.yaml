@@ -1,4 +1,4 @@
-# The PrivDPO paper's comparison at a 3B model's size, for HH's training and test files. It has never run on a GPU.
+# The PrivDPO paper's comparison at a 3B model's size, for HH's training and test files.
 format_version: 2
 gpus: 8
 variables: {data: null, held_out: null, model: Qwen/Qwen2.5-3B, out: null}

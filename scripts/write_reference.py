@@ -90,7 +90,10 @@ def _python_command(command: Command) -> Iterator[str]:
         sometimes = command.result.__optional_keys__
         always = ", ".join(f"`{key}`" for key in command.result.__annotations__ if key not in sometimes)
         more = ", ".join(f"`{key}`" for key in sorted(sometimes))
-        yield f"The result has the keys {always}." + f" Where they apply, it also has {more}." * bool(more)
+        if always:
+            yield f"The result has the keys {always}." + (f" Where they apply, it also has {more}." if more else "")
+        else:
+            yield f"Where they apply, the result has the keys {more}."
 
 
 def _definitions(path: str) -> Iterator[str]:

@@ -51,7 +51,9 @@ def _is_switch(name: str) -> bool:
 def _keyword(found: re.Match[str]) -> str:
     flag, value = found.groups()
     if not flag or not (name := _name(flag)):
-        return found[0]
+        # A keyword that was misspelt is in no table.
+        is_misspelt = flag and found.string.startswith(f"--{flag} is not an option")
+        return f"{flag.replace('-', '_')} {value}" if is_misspelt else found[0]
     if _is_switch(name):
         return f"{name}={not flag.startswith('no-')}" + (f" {in_keywords(value)}" if value else "")
     if not value:

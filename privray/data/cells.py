@@ -7,7 +7,6 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from privray.data.files.limits import MAX_PRINTED_ITEMS
 from privray.data.pairs import RowError
 from privray.data.turns import MARK
 
@@ -19,6 +18,8 @@ PLACEHOLDERS = frozenset(
     {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#ERROR!"}
     | {"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "None", "NULL", "null", "\\N"}
 )
+# Python's parser takes about a kilobyte for each item of a list that it reads back.
+MAX_PRINTED_ITEMS = 100_000
 _NO_RATING = {"", "unrated", "not rated", *map(str.casefold, PLACEHOLDERS)}
 
 

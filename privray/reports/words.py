@@ -73,7 +73,15 @@ _QUESTIONS = {
     "record": "whether a record was used",
     "annotator-records": "whether a person's records were used",
 }
+
+
+def percent(share: float) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    return f"{min(max(share, 0.001), 0.999):.1%}" if 0 < share < 1 else f"{share:.0%}"
+
+
 FILTERS = {
+    "percent": percent,
     "question": _QUESTIONS.get,
     "kind": kind_of,
     "protects": _PROTECTS.get,

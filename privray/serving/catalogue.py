@@ -10,6 +10,8 @@ from privray.generation.protocols import Sampling
 from privray.privacy.facts import Facts
 from privray.privacy.receipt import Receipt
 
+# After a model's name, this asks for its reference.
+BEFORE = ":reference"
 MODELS_APP, BUDGET_APP, ENGINE_APPS = "privray-models", "privray-budget", "privray-engine-"
 
 

@@ -13,7 +13,7 @@ from privray.ledger.accounts import Account
 from privray.ledger.tokens import Token
 from privray.privacy.receipt import Kind, Receipt
 from privray.reports.words import FILTERS
-from privray.serving import rendering
+from privray.serving.catalogue import BEFORE, ServedModel
 
 _UNFINISHED = (Kind.UNFINISHED_RUN, Kind.REWARDS)
 
@@ -64,6 +64,16 @@ def lineage(signed: list[tuple[int, str, Receipt]]) -> dict[str, list[Node]]:
     return roots
 
 
+def compared(models: list[ServedModel]) -> dict[str, str]:
+    """Give the words for each name that can answer. A model is followed by what it started from, if that is loaded."""
+    choices = {}
+    for model in models:
+        choices[model.name] = f"{model.name}: {model.card()['guarantee']}"
+        if model.reference:
+            choices[model.name + BEFORE] = f"{model.name}, before it was aligned"
+    return choices
+
+
 _SHOWN_AT_MOST = 200
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -77,7 +87,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(chart_of=rendering.spending_chart, most=_SHOWN_AT_MOST)
+_TEMPLATES.globals.update(chart_of=spending_chart, compared=compared, most=_SHOWN_AT_MOST)
 _TEMPLATES.filters.update(FILTERS)
 
 

@@ -25,7 +25,6 @@ from privray.serving.rendering import error_page
 MAX_BODY_BYTES = 2 << 20
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
-_FOR_BROWSERS = {401: "the dashboard has no such page, and the API needs a token", 404: "there is no such page"}
 
 
 class Problem(BaseModel):
@@ -49,7 +48,10 @@ class ApiError(HTTPException):
     def response(self, scope: Scope) -> Response:
         """A page, for a browser that was opening one."""
         if scope["method"] == "GET" and Headers(scope=scope).get("accept", "").startswith("text/html"):
-            cause = _FOR_BROWSERS.get(self.status_code, self.body["error"]["message"])
+            # Every page opens without a token, so an address that asks for one is no page.
+            if self.status_code in (401, 404):
+                return error_page(404, "there is no such page", scope.get("token"))
+            cause = self.body["error"]["message"]
             return error_page(self.status_code, cause, scope.get("token"), dict(self.headers or {}))
         return JSONResponse(self.body, self.status_code, self.headers)
 

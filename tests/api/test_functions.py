@@ -69,7 +69,7 @@ def test_arguments_go_by_position_or_by_name_and_none_is_the_default():
     for call, cause in (
         (lambda: privray.plan(epsilon=1), "rows is required"),
         (lambda: privray.align("d", out="o"), "model is required"),
-        (lambda: privray.plan(rows=100, epsilon=1, epsilom=1), "--epsilom is not an option"),
+        (lambda: privray.plan(rows=100, epsilon=1, epsilom=1), "^epsilom is not an option"),
     ):
         with pytest.raises(privray.InputError, match=cause):
             call()

@@ -41,7 +41,7 @@ def test_secret_text(tmp_path):
 
 
 @pytest.mark.slow
-def test_weekly_thumbs(tmp_path):
-    printed = followed(TUTORIALS / "weekly-thumbs.md", tmp_path)
-    assert printed.count("Charged") == 1 and "200 of them are new" in printed and "Removed 2 rows" in printed
+def test_each_person(tmp_path):
+    printed = followed(TUTORIALS / "each-person.md", tmp_path)
+    assert printed.count("Charged") == 1 and "Removed 3 rows" in printed and "run writes better answers" in printed
     assert "still holds someone" in printed and "The charge was NOT checked" in printed

@@ -233,3 +233,11 @@ def test_evaluate_finds_the_same_at_a_url_as_in_the_folder(site, runs, server, m
         assert served[name] == pytest.approx(local[name], abs=5e-3)
     with pytest.raises(privray.InputError, match="give served_model"):
         privray.evaluate(site.url, data=HELD_OUT)
+
+
+def test_a_models_reference_answers_under_its_name(site, runs):
+    def loss_of(name):
+        asked = {"model": name, "prompt": "Where is my order?", "max_tokens": 0, "echo": True, "logprobs": 0}
+        return sum(site.openai.completions.create(**asked).choices[0].logprobs.token_logprobs[1:])
+
+    assert loss_of("lora:reference") == pytest.approx(loss_of("full:reference"), abs=1e-3) != loss_of("lora")

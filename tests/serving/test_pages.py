@@ -6,14 +6,18 @@ With PRIVRAY_TEST_PICTURES set to a folder, each picture and print is kept there
 import json
 import os
 import shutil
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
 import privray
+from privray.ledger.store import Ledger
+from privray.privacy.guarantee import Guarantee, Unit
 from privray.privacy.receipt import FEDERATED, Cost, read_receipt
 from privray.reports import sign_off
+from privray.reports.words import percent
 from privray.workflows.serve.options import ServeOptions
 from privray.workflows.serve.servable import check_runs
 from tests import workers
@@ -21,6 +25,15 @@ from tests.api.result_types import typed_results  # noqa: F401
 from tests.helpers import numbered
 from tests.serving.in_process import TOKEN, chromium, service
 
+# The ordinary words in tables that are drawn on two lines. Names and paths may be.
+BROKEN_WORDS = """[...document.querySelectorAll('th, td:not(.name)')].flatMap(cell => [...cell.childNodes])
+    .filter(node => node.nodeType == 3)
+    .flatMap(node => [...node.data.matchAll(/(?<!\\S)[A-Za-z]{2,14}(?!\\S)/g)].filter(word => {
+        const range = new Range();
+        range.setStart(node, word.index);
+        range.setEnd(node, word.index + word[0].length);
+        return new Set([...range.getClientRects()].filter(box => box.width).map(box => box.top)).size > 1;
+    }).map(word => word[0]))"""
 PURPOSE = "Tuning the <b>help desk</b> assistant"
 
 
@@ -67,11 +80,15 @@ def page(phone):
 @pytest.fixture
 def url(made, page, _home):
     with service(made / "run", made / "dp-sgd") as address:
-        page.goto(address)
-        page.get_by_label("Token").fill(TOKEN)
-        page.get_by_role("button", name="Sign in").click()
-        expect(page.locator("h1")).to_have_text("Privacy budgets")
+        sign_in(page, address)
         yield address
+
+
+def sign_in(page, address):
+    page.goto(address)
+    page.get_by_label("Token").fill(TOKEN)
+    page.get_by_role("button", name="Sign in").click()
+    expect(page.locator("h1")).to_have_text("Privacy budgets")
 
 
 def keep(name, make):
@@ -226,3 +243,41 @@ def test_an_answer_goes_when_its_model_is_changed_and_a_lost_connection_is_put_i
 def test_a_browser_gets_a_page_for_an_error(page, url, path):
     page.goto(url + path)
     expect(page.get_by_role("link", name="Back to the overview")).to_be_visible()
+    assert "token" not in page.locator("main").inner_text()
+
+
+def test_the_overview_shows_erasures_and_which_of_epsilon_and_delta_ran_out(made, page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIVRAY_HOME", str(shutil.copytree(made / "home", tmp_path / "home")))
+    privray.budget.create("short of δ", unit="record", epsilon=8, delta=1e-5)
+    about = {"text_digest": b"rows", "idempotency_key": "key", "mechanism": "dp-sgd", "output": "run"}
+    Ledger().reserve(Guarantee(Unit.RECORD, Decimal(1), Decimal("1e-5")), account="short of δ", **about)
+    with service() as address:
+        sign_in(page, address)
+        weekly, short = (page.locator(".account", has_text=name) for name in ("weekly", "short of δ"))
+        expect(weekly.locator(".badge")).to_have_text(["1 erasure to check"])
+        expect(short.locator(".badge")).to_have_text(["δ is used up"])
+        expect(short).to_contain_text("δ = 1e-05 of 1e-05")
+    assert [percent(share) for share in (0, 1e-5, 0.996, 0.99999, 1)] == ["0%", "0.1%", "99.6%", "99.9%", "100%"]
+
+
+def test_one_model_is_never_compared_with_itself(made, page):
+    with service(made / "clean") as address:
+        sign_in(page, address)
+        page.get_by_role("link", name="Compare models").click()
+        expect(page.locator("main")).to_contain_text("To compare it with its base")
+
+
+@pytest.mark.parametrize("width", [390, 700])
+def test_no_word_breaks_in_the_middle_and_a_lineage_keeps_its_headings(made, page, url, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    for address in (
+        url,
+        f"{url}/account?name=weekly",
+        f"{url}/sign-off?model=dp-sgd",
+        (made / "dp-sgd/report.html").as_uri(),
+    ):
+        page.goto(address)
+        expect(page.locator("h1")).not_to_have_text("Sign in")
+        assert page.evaluate(BROKEN_WORDS) == [], address
+    label = "getComputedStyle(document.querySelector('td[data-label=Account]'), '::before').content"
+    assert ("Account" in page.evaluate(label)) == (width == 390)

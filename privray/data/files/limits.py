@@ -11,8 +11,6 @@ MAX_STORED_ROW = 16 << 20
 # The text of all the votes that one task or one tree gives.
 MAX_FROM_ONE_ROW = 64 << 20
 MAX_COLUMNS = 10_000
-# Python's parser takes about a kilobyte for each item of a list that it reads back.
-MAX_PRINTED_ITEMS = 100_000
 # Prose packs 3 to 5 times, and logs with one long system prompt up to about 100.
 MAX_EXPANSION = 250
 ALWAYS_UNPACKED = 8 << 20

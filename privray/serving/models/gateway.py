@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -15,7 +16,7 @@ from privray.artifacts.erasure import open_erasures
 from privray.ledger.opening import AnyLedger
 from privray.privacy.receipt import Receipt
 from privray.runtime.errors import PrivRayError
-from privray.serving.catalogue import Ask, Placed, Refusal, ServedModel
+from privray.serving.catalogue import BEFORE, Ask, Placed, Refusal, ServedModel
 from privray.serving.web import ApiError
 
 _RECHECK_SECONDS = 1
@@ -38,6 +39,9 @@ class Gateway:
 
     def model(self, name: str) -> ServedModel:
         if name not in self.models:
+            # It keeps the model's receipt, since a reference that was fine-tuned holds the same people.
+            if (own := self.models.get(name.removesuffix(BEFORE))) and own.reference:
+                return replace(own, name=name, policy=own.reference)
             raise ApiError(404, "model_not_found", "no model of that name is served; see /v1/models", "model")
         return self.models[name]
 
