@@ -48,6 +48,11 @@ def _is_switch(name: str) -> bool:
     return any(bool in (field.annotation, *get_args(field.annotation)) for field in _fields()[name])
 
 
+def _is_on(flag: str, name: str) -> bool:
+    """`--no-x` turns `x` off, but it turns on a keyword that is itself called `no_x`."""
+    return flag.startswith("no-") == name.startswith("no_")
+
+
 def _keyword(found: re.Match[str]) -> str:
     flag, value = found.groups()
     if not flag or not (name := _name(flag)):
@@ -55,11 +60,11 @@ def _keyword(found: re.Match[str]) -> str:
         is_misspelt = flag and found.string.startswith(f"--{flag} is not an option")
         return f"{flag.replace('-', '_')} {value}" if is_misspelt else found[0]
     if _is_switch(name):
-        return f"{name}={not flag.startswith('no-')}" + (f" {in_keywords(value)}" if value else "")
+        return f"{name}={_is_on(flag, name)}" + (f" {in_keywords(value)}" if value else "")
     if not value:
         return name
     is_a_choice = any(repr(value) in str(field.annotation) for field in _fields()[name])
-    if is_a_choice or "=" in value or _is_number(value):
+    if is_a_choice or "=" in value or "/" in value or _is_number(value):
         return f"{name}={_literal(value.strip(chr(39)))}"
     return f"{name} {in_keywords(value)}"
 
@@ -81,7 +86,7 @@ def _call(found: re.Match[str]) -> str:
         for word in words[size:]:
             if word.startswith("--") and (name := _name(word[2:])):
                 values = given.setdefault(name, [])
-                values += [str(not word.startswith("--no-"))] if _is_switch(name) else []
+                values += [str(_is_on(word[2:], name))] if _is_switch(name) else []
             else:
                 values.append(_literal(word))
         spelt = {name: own[0] if len(own) == 1 else f"[{', '.join(own)}]" for name, own in given.items() if own}

@@ -51,5 +51,5 @@ def test_serve_sends_what_any_clusters_driver_reads(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("application", ["budget", "models"])
 def test_a_manifest_finds_its_applications(application):
-    with pytest.raises(privray.InputError, match="max_queued"):
+    with pytest.raises(privray.InputError, match="--max-queued"):
         resolve_name(f"privray.workflows.ray_service:{application}")({"max_queued": 0})

@@ -10,10 +10,11 @@ from tests.helpers import numbered
 @pytest.mark.parametrize(
     ("said", "reworded"),
     [
+        ("add --no-budget", "add no_budget=True"),
         ("--epsilon is required; --method dpo trains", "epsilon is required; method='dpo' trains"),
         ("--max-length 32 is past the limit; add --resume.", "max_length=32 is past the limit; add resume=True."),
         ("give --columns prompt=query, or --no-denoise", "give columns='prompt=query', or denoise=False"),
-        ("--out /a/models--b holds a run", "out /a/models--b holds a run"),
+        ("--out /a/models--b holds a run", "out='/a/models--b' holds a run"),
         ("run `privray verify --ledger x` with --from", "run `privray verify --ledger x` with from_"),
         ("--unknown is no flag", "--unknown is no flag"),
     ],

@@ -51,7 +51,7 @@ except OSError as error:
     print(error.errno, error)
 """
     said = on_a_small_disk(shlex.join([sys.executable, "-c", program])).stdout
-    assert said.startswith(f"{errno.ENOSPC} the disk is full") and "with resume=True" in said
+    assert said.startswith(f"{errno.ENOSPC} the disk is full") and "with --resume" in said
     assert said.index(f"--out {tmp_path}/disk/run") < said.index("PRIVRAY_HOME")
 
 

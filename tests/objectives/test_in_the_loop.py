@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import privray
 from privray.objectives import CORRECTIONS, OBJECTIVES
+from privray.training.kinds import POLICY
 from privray.training.reference import Reference
 from privray.training.verdict import validation_metrics
 from privray.workflows.align.options import TrainingOptions
@@ -44,7 +45,7 @@ def label(options):
 )
 def test_an_objective_trains_under_every_method(name, options, tiny_model, tmp_path, monkeypatch):
     row, calls, out = OBJECTIVES[name], [], tmp_path / "run"
-    monkeypatch.setitem(OBJECTIVES, name, replace(row, loss=lambda *given: calls.append(1) or row.loss(*given)))
+    monkeypatch.setitem(POLICY.objectives, name, replace(row, loss=lambda *given: calls.append(1) or row.loss(*given)))
     options = options | {"max_steps": 2, "batch_size": 8, "learning_rate": 1e-3, "objective": name}
     result = align_with(b"k", data_for(name, tmp_path, 16), out, model=tiny_model, **options)
     assert calls and [step["stage"] for step in read_jsonl(out / "metrics.jsonl")] == ["dpo", "dpo"]

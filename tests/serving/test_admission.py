@@ -24,7 +24,7 @@ def refusal(*runs, **options):
 
 def test_a_model_that_fails_verify_or_is_not_private_is_not_served(runs, tmp_path):
     for name in ("exposed", "exposed/model", "base"):
-        assert "--allow-non-private" in refusal(runs / name)
+        assert "allow_non_private=True" in refusal(runs / name)
     assert "no finished model" in refusal(runs / "release")
     assert "NAME=RUN" in refusal(runs / "full", runs / "full/model")
     assert "another key" in refusal(runs / "full", public_key=Ledger().public_key())
@@ -38,7 +38,7 @@ def test_a_model_that_fails_verify_or_is_not_private_is_not_served(runs, tmp_pat
 def test_a_busy_port_and_a_service_as_the_budgets_ledger_are_refused():
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert "already in use" in refusal(port=busy.getsockname()[1])
-    assert "--no-budget" in refusal(ledger="http://127.0.0.1:1")
+    assert "no_budget=True" in refusal(ledger="http://127.0.0.1:1")
 
 
 def test_engines_are_shared_and_fit_the_gpus(runs, monkeypatch, capsys):

@@ -271,7 +271,7 @@ def test_an_adapter_in_a_bin_file_is_trained_further(tiny_model, tmp_path):
         ({"config": {"base_model_name_or_path": None}}, {}, "records no base; name the model"),
         ({"config": {"base_model_name_or_path": "/gone/away"}}, {}, "cannot be found; name the model"),
         ({"config": {"base_model_name_or_path": "adapter"}}, {}, "is an adapter too"),
-        ({"config": {"base_model_name_or_path": "quantized"}}, {}, "quantized base.*--quantize nf4"),
+        ({"config": {"base_model_name_or_path": "quantized"}}, {}, "quantized base.*quantize='nf4'"),
         ({"config": {"target_modules": ["q_proj"]}}, {}, "was not made for"),
         ({"config": {"r": 3}}, {}, "does not load on .*size mismatch"),
         ({}, {"lora_alpha": 99}, "keeps its rank, α and layers"),

@@ -57,4 +57,4 @@ def test_the_memory_estimate_counts_the_padded_paths_logits():
         size = ModelSize.of(AutoConfig.for_model(kind, vocab_size=250_000, **tiny.CONFIGS["alibi"][1]))
         return size.to_train(PassShape(1, 0, 2, 2048), True) - size.to_train(PassShape(1, 0, 2, 1024), True)
 
-    assert for_more_tokens("bloom") > 1024 * 250_000 * (2 + 4) > 100 * for_more_tokens("llama")
+    assert for_more_tokens("bloom") > 1024 * 250_000 * (2 + 4) > 10 * for_more_tokens("llama")

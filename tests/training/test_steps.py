@@ -28,6 +28,7 @@ def method_with(mechanism, coins=None, lora=False, dtype=torch.float32):
     model = ShardedModel(Policy(build("llama", lora), packed=True), torch.device("cpu"), dtype, 60, False)
     data = PrivateVotes(Path(), mechanism, None, Path(), test_coins=coins)
     plan = SimpleNamespace(batch_size=BATCH_SIZE, seed=0, beta=0.1, data=data, private_votes=lambda _: data)
+    plan.spare_bytes = 0
     plan.objective = lambda stage: OBJECTIVES[stage.objective]
     return steps_for(plan, SimpleNamespace(name="dpo", objective="dpo"), model, 1000)
 

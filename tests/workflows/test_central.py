@@ -152,8 +152,8 @@ def test_it_cannot_be_extended_derived_from_swept_or_mixed(make, tmp_path, tiny_
     ("options", "cause"),
     [
         ({"ties": "drop"}, "would show which rows were ties"),
-        ({"already_randomized": True}, "is for method='privdpo'"),
-        ({"method": "privdpo"}, "encoder is for method='central'"),
+        ({"already_randomized": True}, "is for --method privdpo"),
+        ({"method": "privdpo"}, "--encoder is for --method central"),
         ({"encoder": "./missing"}, "missing"),
     ],
 )

@@ -119,7 +119,7 @@ def test_a_repeat_is_kept_once_unless_something_tells_it_apart(mark, kept, tmp_p
 
 
 def test_many_repeats_stop_the_run(tmp_path):
-    with pytest.raises(InputError, match=r"40 of 80 rows repeat(.|\n)*--repeats once(.|\n)*--repeats separate"):
+    with pytest.raises(InputError, match=r"40 of 80 rows repeat(.|\n)*repeats='once'(.|\n)*repeats='separate'"):
         release(numbered(40) * 2, tmp_path / "a")
     assert release(numbered(40) * 2, tmp_path / "a", repeats="separate")["pairs"] == 80
     assert release(numbered(40) * 2, tmp_path / "b")["pairs"] == 80 and spent() == NOISY
@@ -127,7 +127,7 @@ def test_many_repeats_stop_the_run(tmp_path):
 
 def test_an_id_that_is_a_pairs_and_not_a_votes_stops_the_run(tmp_path):
     rows = [row | {"id": n} for n, row in enumerate(numbered(40))]
-    with pytest.raises(InputError, match="--id-column none --repeats separate"):
+    with pytest.raises(InputError, match="id_column='none', repeats='separate'"):
         release(rows + list(map(swapped, rows)), tmp_path / "a")
 
 
@@ -149,7 +149,7 @@ def test_other_options_stop_the_run_until_fresh_coins_are_asked_for(before, now,
         for n, row in enumerate(sentences(30))
     ]
     release(rows, tmp_path / "a", epsilon=1, **before)
-    with pytest.raises(InputError, match=r"released before(.|\n)*Free(.|\n)*--fresh-coins"):
+    with pytest.raises(InputError, match=r"released before(.|\n)*Free(.|\n)*fresh_coins=True"):
         release(rows, tmp_path / "b", **{"epsilon": 1} | now)
     assert spent() == 1
 
@@ -165,7 +165,7 @@ def test_other_options_stop_the_run_until_fresh_coins_are_asked_for(before, now,
 def test_a_release_that_was_killed_is_not_paid_for_again_by_accident(tmp_path):
     with crashing(Receipt, "seal", after=False):
         release(numbered(20), tmp_path / "a")
-    with pytest.raises(InputError, match=f"never finished(.|\n)*--out {tmp_path / 'a'}"):
+    with pytest.raises(InputError, match=f"never finished(.|\n)*out='{tmp_path / 'a'}'"):
         release(numbered(20), tmp_path / "b")
     release(numbered(20), tmp_path / "a")
     assert release(numbered(20), tmp_path / "b") and released(tmp_path / "b") == released(tmp_path / "a")
@@ -211,7 +211,7 @@ def test_a_central_release_is_used_again_and_another_one_is_asked_about(tiny_enc
     first, second = (release(numbered(100), tmp_path / out, epsilon=1, **options) for out in "ab")
     assert first["charge_id"] == second["charge_id"] and released(tmp_path / "a") == released(tmp_path / "b")
     for rows, epsilon in ((numbered(101), 1), (numbered(100), 0.5)):
-        with pytest.raises(InputError, match="--fresh-coins"):
+        with pytest.raises(InputError, match="fresh_coins=True"):
             release(rows, tmp_path / "c", epsilon=epsilon, **options)
     assert spent() == 1
 
@@ -233,7 +233,7 @@ def test_a_killed_central_release_is_finished_for_free_though_its_features_would
 @pytest.mark.parametrize("method", ["central", "dp-sgd"])
 def test_a_delta_that_could_publish_someone_is_refused(method, tiny_encoder, tiny_model, tmp_path):
     encoder = {"encoder": tiny_encoder} if method == "central" else {}
-    with pytest.raises(InputError, match=r"delta 0\.01 is at least 1/100"):
+    with pytest.raises(InputError, match=r"delta=0\.01 is at least 1/100"):
         privray.align(
             numbered(100), model=tiny_model, method=method, epsilon=1, delta=0.01, out=tmp_path / "a", **encoder
         )

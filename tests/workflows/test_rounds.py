@@ -131,9 +131,9 @@ def test_secret_text_needs_public_prompts_and_stays_out_of_the_run(quick, tiny_m
     ("options", "message"),
     [
         ({"method": "dp-sgd"}, "fit-reward"),
-        ({"prompts": "missing.txt"}, "--prompts"),
-        ({"max_new_tokens": 100_000}, "--max-new-tokens"),
-        ({"rounds": None, "kl": 3}, "--rounds"),
+        ({"prompts": "missing.txt"}, "prompts.*missing.txt"),
+        ({"max_new_tokens": 100_000}, "max_new_tokens=100000"),
+        ({"rounds": None, "kl": 3}, "kl needs rounds"),
     ],
 )
 def test_what_rounds_cannot_do_is_refused_before_the_charge(options, message, quick, tmp_path):

@@ -61,12 +61,12 @@ def test_a_finished_step_is_not_run_or_charged_again(tiny_model, tmp_path, witho
         (lambda spec: spec["steps"][1].update(command="serve"), [], "`command` should be"),
         (lambda spec: spec["steps"][1].pop("options"), [], "step 2: it needs"),
         (lambda spec: spec["variables"].pop("model"), [], "not under `variables`"),
-        (lambda spec: spec["variables"].update(model=None), [], "needs set='model='"),
+        (lambda spec: spec["variables"].update(model=None), [], "needs set='model=VALUE'"),
         (lambda spec: spec.update(steps=[]), [], "`steps` should be a list"),
         (lambda spec: spec.update(format_version=99), [], "upgrade PrivRay"),
         (lambda spec: None, ["epsilom=2"], "no such variable or option"),
         (lambda spec: None, ["train.epochs=2"], "no such step"),
-        (lambda spec: None, ["epochs=-1"], "step align: --epochs"),
+        (lambda spec: None, ["epochs=-1"], "step align: epochs"),
     ],
 )
 def test_a_mistake_in_any_step_stops_the_first(change, overrides, cause, tmp_path):

@@ -135,9 +135,9 @@ def test_each_seeds_best_settings_stand_for_it_unless_choosing_would_cost_privac
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"methods": "privdpo,magic", "epsilons": 1}, "--methods"),
+        ({"methods": "privdpo,magic", "epsilons": 1}, "^methods should"),
         ({"methods": "rr"}, "epsilons is required"),
-        ({"epsilons": "1,0"}, "--epsilons"),
+        ({"epsilons": "1,0"}, "^epsilons should"),
         ({"epsilons": 1, "epsilon": 2}, "not both"),
         ({"epsilons": 1, "clip_norm": 1}, "clip_norm is for dp-sgd"),
         ({"epsilons": 1, "methods": "dpprefsyn"}, "needs prompts"),
