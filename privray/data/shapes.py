@@ -333,9 +333,11 @@ def refine(shape: Shape, row: Row) -> Shape:
 
 
 def nearest_shape(columns: Collection[str]) -> Shape | None:
-    """Find the shape with votes that these columns come closest to, if they have at least half of one."""
+    """Find the shape that these columns come closest to, if they have at least half of one."""
     best = max(
         (shape for shape in SHAPES if shape.has_votes and shape.missing(columns)),
         key=lambda shape: (1 - len(shape.missing(columns)) / len(shape.needs), len(shape.needs)),
     )
+    # Only a row's values could show that Alpaca's outputs are ranked.
+    best = _ALPACA_OUTPUT if best is _ALPACA_RANKED else best
     return best if 2 * len(best.missing(columns)) <= len(best.needs) else None

@@ -3,7 +3,7 @@
 transformers reads a text's reward at its last token that is not the pad token. Training reads it at the same one.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,21 @@ from privray.runtime.errors import InputError, first_line
 
 
 class RewardModel(Policy):
-    """`forward` gives float32 [pairs, responses]. Tokens in `unread` are passed over at the end of a response."""
+    """`forward` gives float32 [pairs, responses]. It reads a response as the `tokenizer`'s template lays it out."""
 
-    def __init__(self, model: Any, unread: Collection[int], *, packed: bool) -> None:
+    def __init__(self, model: Any, tokenizer: Any, *, packed: bool) -> None:
         super().__init__(model, packed=packed)
-        self._unread = list(unread)
+        # Encoding a pair ends each reply with the end token, so that a policy learns to stop. A template may have none.
+        self._end = tokenizer.eos_token_id
+        self._unread = [tokenizer.pad_token_id] + [self._end] * (_laid_out(tokenizer)[-1] != self._end)
+        self._ends_earlier_replies = self._end in _laid_out(tokenizer, "user")
 
     def _read(self, response: Tokens) -> Tokens:
         """Cut a response at the token that is pooled. If nothing is left, that is the prompt's last."""
-        return response[: np.flatnonzero(~np.isin(response, self._unread)).max(initial=-1) + 1]
+        response = response[: np.flatnonzero(~np.isin(response, self._unread)).max(initial=-1) + 1]
+        if self._ends_earlier_replies:
+            return response
+        return np.delete(response, np.flatnonzero(response[:-1] == self._end))
 
     def _packed(self, pairs: Sequence[TokenPair]) -> Tensor:
         # A packed response's last token is no input, so each gets one more, which the pooled token then "predicts".
@@ -51,8 +57,8 @@ class RewardModel(Policy):
         return self.causal_lm.score(pooled).float()
 
 
-def _laid_out(tokenizer: Any) -> list[int]:
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "?"}]
+def _laid_out(tokenizer: Any, *later_roles: str) -> list[int]:
+    chat = [{"role": role, "content": "?"} for role in ("user", "assistant", *later_roles)]
     return tokenizer.encode(tokenizer.apply_chat_template(chat, tokenize=False), add_special_tokens=False)
 
 
@@ -69,12 +75,6 @@ def reward_tokenizer(source: ModelSource) -> Any:
     # Padding on the left would shift the positions.
     tokenizer.padding_side = "right"
     return tokenizer
-
-
-def unread_tokens(tokenizer: Any) -> set[int]:
-    """The pad token, and the end token that encoding a pair adds where the chat template has none."""
-    is_added = _laid_out(tokenizer)[-1] != tokenizer.eos_token_id
-    return {tokenizer.pad_token_id} | ({tokenizer.eos_token_id} if is_added else set())
 
 
 def load_classifier(source: ModelSource, pad_token_id: int, dtype: torch.dtype | str, **options: Any) -> Any:
@@ -105,7 +105,7 @@ def start_reward_model(
         nn.init.zeros_(weight)
     if lora:
         model = add_lora(model, source, lora, "SEQ_CLS")
-    return RewardModel(model, unread_tokens(tokenizer), packed=packed)
+    return RewardModel(model, tokenizer, packed=packed)
 
 
 def load_reward_model(
@@ -118,4 +118,4 @@ def load_reward_model(
         from peft import PeftModel
 
         model = PeftModel.from_pretrained(model, source.folder, torch_device="cpu")
-    return RewardModel(model, unread_tokens(tokenizer), packed=packed)
+    return RewardModel(model, tokenizer, packed=packed)

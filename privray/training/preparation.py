@@ -50,7 +50,7 @@ def tokenize(
     counts = list(map_shards(partial(_tokenize, model, max_length), every, on_ray=on_ray))
     truncated, with_control_text = np.sum(counts, axis=0)
     if truncated:
-        tell(f"{truncated:,} of {total:,} pairs were cut to --max-length {max_length}.")
+        tell(f"{truncated:,} of {total:,} rows were cut to --max-length {max_length}.")
     if with_control_text:
         tell(
             f"WARNING: {with_control_text:,} pairs spell out one of the model's control tokens; "

@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import privray
 from privray.cli.main import main
 from privray.evaluation.utility import add_win_rates_at_equal_kl, win_rate
+from privray.models.tokenizing import _PLAIN_TEMPLATE
 from tests.helpers import sentence, sentences, swapped, write_jsonl, write_prompts
 
 
@@ -114,8 +115,9 @@ WITH_CALLS = (
 )
 
 
-def test_a_reward_model_scores_a_whole_episode_as_transformers_does(tiny_model, tmp_path):
-    (template := tmp_path / "calls.jinja").write_text(WITH_CALLS)
+@pytest.mark.parametrize("layout", [WITH_CALLS, _PLAIN_TEMPLATE], ids=["every-reply-ends", "only-the-last-ends"])
+def test_a_reward_model_scores_a_whole_episode_as_transformers_does(layout, tiny_model, tmp_path):
+    (template := tmp_path / "calls.jinja").write_text(layout)
     given = {"method": "dpo", "max_steps": 3, "learning_rate": 0.01, "chat_template": template}
     folder = privray.fit_reward(sentences(12), model=tiny_model, out=tmp_path / "run", **given)["model"]
     model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)

@@ -9,7 +9,7 @@ from tests.helpers import numbered, write_jsonl
 
 COUNTS = [
     "Training on 37 pairs",
-    "of 37 pairs were cut",
+    "of 37 rows were cut",
     "37 pairs spell out",
     r"reference:.*/37",
     r"Training:.*(it/s|s/it)",
