@@ -25,7 +25,7 @@ def conversations(count: int, split: str) -> list[dict[str, Any]]:
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
-    parser.add_argument("--rows", type=int, default=1200)
+    parser.add_argument("--rows", type=int, default=2400)
     parser.add_argument("--held-out", type=int, default=400)
     parser.add_argument("--split", choices=["report", "tuning"], default="report")
     options, table = parser.parse_args(), []

@@ -1,5 +1,7 @@
 """The README and the tutorials, as written. tests/test_install.py follows the first tutorial."""
 
+import re
+
 import pytest
 
 from scripts.follow_page import NOT_RUN, follow, steps
@@ -43,5 +45,6 @@ def test_secret_text(tmp_path):
 @pytest.mark.slow
 def test_each_person(tmp_path):
     printed = followed(TUTORIALS / "each-person.md", tmp_path)
-    assert printed.count("Charged") == 1 and "Removed 3 rows" in printed and "run writes better answers" in printed
+    assert printed.count("Charged") == 1 and "Removed 3 rows" in printed
+    assert int(re.search(r"run writes .* it wins (\d+)%", printed)[1]) > 50
     assert "still holds someone" in printed and "The charge was NOT checked" in printed
