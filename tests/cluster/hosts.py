@@ -4,16 +4,18 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import psycopg
 import pytest
 
 from tests.helpers import ROOT, wait_until
 
 # The store and the ledger listen here, on the switch that joins the hosts.
 SWITCH = "10.77.0.1"
+_LEDGER = f"postgresql://privray@{SWITCH}/postgres"
 
 
 def run(line):
@@ -65,6 +67,11 @@ class Host:
             self._power.communicate()
 
 
+def _takes_connections():
+    with suppress(psycopg.OperationalError), psycopg.connect(_LEDGER):
+        return True
+
+
 @contextmanager
 def postgres(folder):
     """Yield the URL of a server on the switch. PostgreSQL refuses root, so it is shown another user."""
@@ -75,10 +82,8 @@ def postgres(folder):
     subprocess.run([*as_a_user, initdb, "-A", "trust", "-U", "privray", "--no-sync", folder], check=True)
     (folder / "pg_hba.conf").write_text(f"host all all {SWITCH}/24 trust\n")
     with subprocess.Popen([*as_a_user, Path(initdb).with_name("postgres"), "-D", folder, "-h", SWITCH, "-k", ""]) as db:
-        wait_until(
-            lambda: not subprocess.call([Path(initdb).with_name("pg_isready"), "-q", "-h", SWITCH, "-U", "privray"])
-        )
         try:
-            yield f"postgresql://privray@{SWITCH}/postgres"
+            wait_until(_takes_connections, 60)
+            yield _LEDGER
         finally:
             db.send_signal(3)
