@@ -23,7 +23,6 @@ import numpy as np
 import privray
 import privray.workflows.align.workflow
 from benchmarks import common, trl_peer
-from benchmarks.sizes import DEVICE
 from benchmarks.small_model import MODEL_HELP, find_or_save
 from benchmarks.turns import Clock, by_turns
 from privray.data.pairs import Comparison
@@ -34,18 +33,6 @@ from privray.runtime.process import restart_with_cpu_allocator
 from privray.training.loop import StageRun
 
 DATASETS = {"hh": "hh_*", "tldr": "tldr_*", "ukp": "ukp*"}
-
-
-def _trl(peer: str, batch_size: int) -> dict[str, Any]:
-    """`trl-8` runs 8 pairs a pass, and `trl-8-grouped` takes those of like length together."""
-    _, count, *grouped = peer.split("-")
-    return {
-        "per_device_train_batch_size": int(count),
-        "gradient_accumulation_steps": batch_size // int(count),
-        "precompute_ref_log_probs": True,
-        # It does not group this pass, and on a CPU padding costs more than batching saves.
-        "precompute_ref_batch_size": int(count) if DEVICE.type == "cuda" else 1,
-    } | ({"train_sampling_strategy": "group_by_length"} if grouped else {})
 
 
 def sample(outcomes: Iterable[Any], count: int, encoder: PairEncoder) -> list[dict[str, Any]]:
@@ -98,7 +85,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=list(DATASETS))
-    parser.add_argument("--peers", nargs="+", default=["trl-1", "trl-2-grouped", "trl-8"], help=_trl.__doc__)
+    parser.add_argument(
+        "--peers", nargs="+", default=["trl-1", "trl-2-grouped", "trl-8"], help=trl_peer.settings_for.__doc__
+    )
     options = parser.parse_args()
     if options.model == "slice":
         # We skip some of the last layer. In one layer of two, that would flatter us.
@@ -116,7 +105,8 @@ def main() -> None:
                     "related": partial(ours, data, model, related_batches=True),
                     "unrelated": partial(ours, folder / f"{number}-unrelated.jsonl", model),
                 } | {
-                    peer: partial(trl_peer.train, data, model, _trl(peer, options.batch_size)) for peer in options.peers
+                    peer: partial(trl_peer.train, data, model, trl_peer.settings_for(peer, options.batch_size))
+                    for peer in options.peers
                 }
                 rounds.append(by_turns(jobs))
                 print(dataset, rounds[-1], file=sys.stderr, flush=True)

@@ -18,6 +18,18 @@ from privray.models.source import find_model
 from privray.models.tokenizing import load_tokenizer
 
 
+def settings_for(peer: str, batch_size: int) -> dict[str, Any]:
+    """`trl-8` runs 8 pairs a pass, and `trl-8-grouped` takes those of like length together."""
+    _, count, *grouped = peer.split("-")
+    return {
+        "per_device_train_batch_size": int(count),
+        "gradient_accumulation_steps": batch_size // int(count),
+        "precompute_ref_log_probs": True,
+        # It does not group this pass, and on a CPU padding costs more than batching saves.
+        "precompute_ref_batch_size": int(count) if torch.cuda.is_available() else 1,
+    } | ({"train_sampling_strategy": "group_by_length"} if grouped else {})
+
+
 class _Turns(TrainerCallback):
     def __init__(self, clock: Clock) -> None:
         self._clock, self._turn = clock, ExitStack()

@@ -13,6 +13,8 @@ import privray
 from benchmarks import common
 from privray.reports.findings import figure
 
+ARMS = {"plain": {"method": "dpo"}, "private": {"epsilon": 4}}
+
 
 def conversations(count: int, split: str) -> list[dict[str, Any]]:
     rows = (common.as_row(*one) for one in common.real_pairs("hh_*"))
@@ -28,14 +30,15 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2400)
     parser.add_argument("--held-out", type=int, default=400)
     parser.add_argument("--split", choices=["report", "tuning"], default="report")
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     options, table = parser.parse_args(), []
     chats = conversations(options.rows + options.held_out, options.split)
     train, held_out = chats[: options.rows], chats[options.rows :]
     settings = {"model": options.model, "objective": "sft", "epochs": 3, "max_length": 96}
-    for name, arm in (("no privacy", {"method": "dpo"}), ("ε = 4", {"epsilon": 4})):
+    for name in options.arms:
         with tempfile.TemporaryDirectory() as folder:
             os.environ.update(common.environment(Path(folder, "home")))
-            run = privray.align(train, out=Path(folder, "run"), **settings, **arm)
+            run = privray.align(train, out=Path(folder, "run"), **settings, **ARMS[name])
             found = privray.evaluate(run["out"], data=held_out, samples=0)
             attacks = privray.audit.membership(run["out"], data=train, held_out=held_out)["attacks"]
         losses = {"Held-out loss": figure(found, "loss"), "Less the base's": figure(found, "loss_change")}

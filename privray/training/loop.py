@@ -69,7 +69,10 @@ class StageRun:
         self.is_leased = plan.private_votes(stage) is not None
         self.train_set, self.validation_set = TokenStore(plan.train_tokens), TokenStore(plan.validation_tokens)
         self.model = self._load(plan.kind, plan.lora)
-        self.optimizer = torch.optim.AdamW(self.model.trainable.values(), weight_decay=0.0, fused=True)
+        # DP-SGD fine-tunes in a few large steps, and the usual momentum would lag by a third of them.
+        momentum = 0.5 if plan.has_secret_text and stage.name == "sft" else 0.9
+        weights = self.model.trainable.values()
+        self.optimizer = torch.optim.AdamW(weights, betas=(momentum, 0.999), weight_decay=0.0, fused=True)
         self.method = self._method()
         # DP-SGD's bound rests on its own Poisson batches.
         if plan.related_batches and not plan.has_secret_text:

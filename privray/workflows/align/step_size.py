@@ -78,7 +78,8 @@ def learning_rate(options: AlignOptions, source: ModelSource, width: int, eviden
     # Adam's steps are as long for a few pairs as for many, and more of each is chance.
     rate *= 1 if options.protects_text else min(1, (options.batch_size or 1) / _ENOUGH_A_STEP) ** 0.5
     # Under DP-SGD, AdamW divides by the noise and not the signal, so that takes larger steps.
-    return float(f"{min(3e-3, 5 * rate) if options.protects_text else min(1e-3, rate):.1e}")
+    larger = 8 if options.takes_conversations else 5
+    return float(f"{min(3e-3, larger * rate) if options.protects_text else min(1e-3, rate):.1e}")
 
 
 def _sensitivity(source: ModelSource, lora: Lora | None) -> float:
