@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+from unittest.mock import patch
 
 import openpyxl
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import privray
-from benchmarks.oversized import FILES
+from benchmarks.oversized import FILES, ROW
 from tests.helpers import chat, outcomes
 
 ROWS = [{"prompt": chat(f"SECRET {n}"), "chosen": f"SECRET a{n}", "rejected": f"b{n}", "n": n} for n in range(20)]
@@ -78,3 +79,16 @@ def test_arrow_text_reads_the_same_in_each_of_its_layouts(kind, tmp_path):
     with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema) as writer:
         writer.write_table(table)
     assert outcomes(tmp_path / "a.arrow")[0][1:] == ("chosen of some length", "rejected of some length")
+
+
+def test_a_packed_arrow_stream_is_measured_before_it_is_unpacked(tmp_path):
+    def inspected(row):
+        table, packed = pa.Table.from_pylist([row]), pa.ipc.IpcWriteOptions(compression="zstd")
+        with pa.ipc.new_stream(file := tmp_path / "rows.arrow", table.schema, options=packed) as stream:
+            stream.write(table)
+        with patch("privray.data.files.columnar._batch_bytes", return_value=0):
+            return privray.inspect(file)
+
+    assert inspected(ROW)["pairs"] == 1
+    with pytest.raises(privray.InputError, match="unpacks to more"):
+        inspected(ROW | {"unused": "a" * (64 << 20)})

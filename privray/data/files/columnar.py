@@ -21,6 +21,8 @@ _MAX_EXPANSION = 2000
 _BATCH_BYTES = 256 << 20
 # Python holds at least a pointer for each value.
 _VALUE_BYTES = 8
+# Arrow's other codec, LZ4, cannot pack as far as the limit.
+_ZSTD_FRAME, _ZSTD_SKIPPED_FRAME = 0xFD2FB528, 0x184D2A50
 
 
 def parquet_rows(shard: Shard, file: IO[bytes]) -> Rows:
@@ -50,16 +52,34 @@ def _batch_size(shard: Shard, group: pq.RowGroupMetaData) -> int:
     return int(min(1024, max(1, _BATCH_BYTES / max(largest_row, 1))))
 
 
+class _Measured:
+    """An Arrow stream that refuses a swollen body before pyarrow, which reads each in one call, unpacks it."""
+
+    closed = False
+
+    def __init__(self, shard: Shard, file: IO[bytes]) -> None:
+        self._shard, self._file = shard, file
+
+    def read(self, size: int) -> bytes:
+        # A packed buffer starts on a multiple of 8 bytes, with its unpacked length and then its frame.
+        words = np.frombuffer(body := self._file.read(size), "<u8", len(body) // 8)
+        starts, lengths = words[1:].astype(np.uint32), words[:-1]
+        lengths = lengths[(starts == _ZSTD_FRAME) | (starts >> 4 == _ZSTD_SKIPPED_FRAME >> 4)]
+        # Unpacked numbers may look like a frame by chance, but hardly after a length that memory could hold.
+        require_expansion(self._shard.uri, int(lengths[lengths < 1 << 44].sum()), self._shard.size, _MAX_EXPANSION)
+        return body
+
+
 def arrow_rows(shard: Shard, file: IO[bytes]) -> Rows:
     with _explained(shard, "Arrow stream, as `save_to_disk` writes"):
-        stream = pa.ipc.open_stream(file)
+        stream = pa.ipc.open_stream(_Measured(shard, file))
         if len(stream.schema) > MAX_COLUMNS:
             raise InputError(f"{shard.uri}: {TOO_WIDE}")
         # A dictionary lets a small file repeat a long text. Measuring it is quick, and reading it would not be.
         if "dictionary" in str(stream.schema):
             deque(_checked(shard, stream), maxlen=0)
             file.seek(0)
-            stream = pa.ipc.open_stream(file)
+            stream = pa.ipc.open_stream(_Measured(shard, file))
         yield from _rows(shard, stream)
 
 
