@@ -43,12 +43,12 @@ def _wins(figure: Figure, rows: Rows) -> None:
     marks: dict[str, Any] = {}
     for data, method, wins, kl, *_ in rows:
         (middle, errors), number = _with_errors(wins), methods.index(method)
-        style = {"fmt": "xos^Dv"[number], "color": f"C{number}", "capsize": 2}
+        style = {"fmt": "xos^DvP*<>pXh"[number], "color": f"C{number}", "capsize": 2}
         marks[method] = panels[data].errorbar(float(kl), middle, errors, **style)
         panels[data].set(title=data, xlabel="KL from the base, nats")
     panels[sets[0]].set_ylabel("Wins over the base, %")
-    figure.legend(marks.values(), marks, loc="outside lower center", ncols=3, frameon=False)
-    figure.set_size_inches(7.2, 3.8)
+    figure.legend(marks.values(), marks, loc="outside lower center", ncols=4, frameon=False)
+    figure.set_size_inches(7.2, 4.6)
 
 
 PICTURES: dict[Path, tuple[str, Callable[[Figure, Rows], None]]] = {
