@@ -1,12 +1,10 @@
 # Written by scripts/write_stub.py from the table of commands. Do not edit.
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Any, Literal, type_check_only
+from typing import Any, Literal, Protocol, TypeAlias, type_check_only
 
-from privray.api.functions import Dataset, LoadedModel
 from privray.mechanisms.votes.collection import randomize_vote
 from privray.runtime.errors import BudgetError, InputError, PrivRayError
-from privray.workflows.align.peft_settings import PeftConfig
 from privray.workflows.results import (
     Account,
     AccountList,
@@ -71,6 +69,30 @@ __all__ = [
     "trl_tokens",
     "verify",
 ]
+
+@type_check_only
+class RayDataset(Protocol):
+    def iter_rows(self) -> Any: ...
+
+@type_check_only
+class HuggingFaceDataset(Protocol):
+    def with_format(self, type: None, /) -> Any: ...
+
+@type_check_only
+class Table(Protocol):
+    """A table of pandas, Polars or pyarrow."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+@type_check_only
+class LoadedModel(Protocol):
+    def state_dict(self) -> Any: ...
+
+@type_check_only
+class PeftConfig(Protocol):
+    def to_dict(self) -> dict[Any, Any]: ...
+
+Dataset: TypeAlias = RayDataset | HuggingFaceDataset | Table
 
 def inspect(
     data: str | PathLike[str] | Sequence[str | PathLike[str] | dict[str, Any]] | Dataset,

@@ -15,7 +15,8 @@ from typing import Any, Union, get_args, get_origin, is_typeddict
 
 import privray
 from privray.api.commands import COMMANDS, GROUPS
-from privray.api.functions import Dataset, public
+from privray.api.functions import Dataset, LoadedModel, public
+from privray.workflows.align.peft_settings import PeftConfig
 
 PACKAGE = Path(privray.__file__).parent
 STUB = PACKAGE / "__init__.pyi"
@@ -23,12 +24,9 @@ _HEAD = f"""\
 # Written by scripts/write_stub.py from the table of commands. Do not edit.
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Any, Literal, type_check_only
+from typing import Any, Literal, Protocol, TypeAlias, type_check_only
 
-from privray.api.functions import Dataset
 from privray.mechanisms.votes.collection import randomize_vote
-from privray.workflows.align.peft_settings import PeftConfig
-from privray.api.functions import LoadedModel
 from privray.runtime.errors import BudgetError, InputError, PrivRayError
 {{results}}
 
@@ -65,9 +63,7 @@ def _group(name: str) -> str:
 
 
 def _copied(file: str) -> str:
-    """Copy a module's functions and classes without their bodies, since
-    an import would send a user's type checker through all of torch.
-    """
+    """Copy a module's functions and classes with no bodies. An import would lead a type checker through torch."""
 
     def bare(node: Any) -> Any:
         members = node.body if isinstance(node, ast.ClassDef) else []
@@ -80,12 +76,19 @@ def _copied(file: str) -> str:
     return "\n".join(f"@type_check_only\n{text}" if text.startswith("class") else text for text in texts)
 
 
+def _protocols() -> list[str]:
+    """Copy the types of users' own objects, whose modules would lead a type checker on through the whole package."""
+    tables = get_args(Dataset)
+    classes = [f"@type_check_only\n{inspect.getsource(kind)}" for kind in (*tables, LoadedModel, PeftConfig)]
+    return [*classes, f"Dataset: TypeAlias = {' | '.join(kind.__name__ for kind in tables)}\n"]
+
+
 def stub() -> str:
     results = {command.result for command in COMMANDS.values() if is_typeddict(command.result)}
     imports = "\n".join(f"from {result.__module__} import {result.__name__}" for result in results)
     functions = [_function(public(name)) for name in COMMANDS if " " not in name]
     copies = map(_copied, ["api/rewards.py", "models/trl_tokens.py"])
-    text = "\n".join([_HEAD.replace("{results}", imports), *functions, *map(_group, GROUPS), *copies])
+    text = "\n".join([_HEAD.replace("{results}", imports), *_protocols(), *functions, *map(_group, GROUPS), *copies])
     for action in (["check", "--select", "I", "--fix-only"], ["format"]):
         ruff = [sys.executable, "-m", "ruff", *action, "--quiet", "--stdin-filename", str(STUB)]
         text = subprocess.check_output(ruff, input=text, encoding="utf-8", cwd=PACKAGE.parent)
