@@ -67,6 +67,7 @@ def test_an_officer_follows_a_charge_to_a_receipt_and_markup_stays_text(page, si
 def test_one_prompt_goes_to_two_models_and_their_output_stays_text(page, site):
     sign_in(page, site.token)
     page.get_by_role("link", name="Compare models").click()
+    page.locator(".side select").last.select_option("lora")
     page.get_by_label("Prompt").fill("Hello")
     page.get_by_label("Temperature").fill("0")
     page.get_by_label("Most tokens").fill("12")
