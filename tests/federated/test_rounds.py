@@ -206,6 +206,7 @@ def test_an_update_of_the_wrong_shape_round_or_sender_is_refused(federation):
     assert put("a", "rounds/1/update", b"1" * 20) == put("a", "receipt", '{"charge_id": "cheaper"}') == 400
 
 
+@pytest.mark.slow
 def test_real_silos_learn_under_their_own_receipts_and_one_past_its_cap_stops(
     tiny_model, tmp_path, capsys, process_group
 ):

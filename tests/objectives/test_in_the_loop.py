@@ -58,13 +58,14 @@ def test_an_objective_trains_under_every_method(name, options, tiny_model, tmp_p
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        pytest.param(name, options, id=f"{name}-{label(options)}", marks=() if name == "ipo" else pytest.mark.slow)
+        pytest.param(name, options, id=f"{name}-{label(options)}")
         for name in sorted(set(OBJECTIVES) - {"dpo"})
         for options in METHODS
         # ORPO's limits, as the docs state them. On this random model it reaches 50% and 72%.
         if (name, label(options)) not in (("orpo", "likelihood"), ("orpo", "dp-sgd"))
     ],
 )
+@pytest.mark.slow
 def test_an_objective_learns_the_preference(name, options, tiny_model, tmp_path):
     align_with(b"k", data_for(name, tmp_path), out := tmp_path / "run", model=tiny_model, objective=name, **options)
     assert privray.evaluate(out, data=HELD_OUT, samples=0)["reward_accuracy"] > 0.8

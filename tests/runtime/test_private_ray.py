@@ -111,6 +111,7 @@ def start_with_a_raylet_that_hangs():
     assert ray.get(ray.put(1)) == 1
 
 
+@pytest.mark.slow
 def test_a_start_that_times_out_says_so_in_a_line_leaves_nothing_and_can_be_tried_again(tmp_path):
     done = in_a_fresh_process(start_with_a_raylet_that_hangs, tmp_path)
     [line] = done.stdout.splitlines()

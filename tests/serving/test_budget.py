@@ -221,5 +221,6 @@ def fuzz(site, folder, examples):
 
 
 @pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(examples, site, tmp_path):
     fuzz(site, tmp_path, examples)

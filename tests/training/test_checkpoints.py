@@ -58,6 +58,7 @@ def on_each_of_two(folder):
     assert_restores(folder / "two")
 
 
+@pytest.mark.slow
 def test_one_worker_and_two_read_what_the_other_and_what_three_wrote(tmp_path, process_group):
     checkpoints.save(tmp_path / "one", "dpo", 4, *started(10), checkpoints.Uploads())
     on_workers(2, on_each_of_two, tmp_path)

@@ -140,6 +140,7 @@ def on_two_workers(_):
     assert norm_of(clipped_sum(clipper_for(build("llama"), 1), [])) == 0
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_same_sums_with_unequal_and_empty_shares(tmp_path):
     on_workers(2, on_two_workers, tmp_path)
 
@@ -253,5 +254,6 @@ def steps_with_weights_held(_):
         tiny.assert_same(held, sums[0], 1e-4)
 
 
+@pytest.mark.slow
 def test_spare_memory_changes_what_moves_between_workers_and_not_the_sum(tmp_path):
     on_workers(2, steps_with_weights_held, tmp_path)

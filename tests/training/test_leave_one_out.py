@@ -96,5 +96,6 @@ def test_the_same_on_two_workers(case, spare_bytes, tmp_path):
     on_workers(2, on_each_worker, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_gpus_version_passes_on_a_cpu(process_group):
     leave_one_out.check(clipped.pretrained_sum(Case("bf16", True, False, False)))

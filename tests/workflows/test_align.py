@@ -86,6 +86,7 @@ def test_privsft_never_sees_a_vote(options, is_blind, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "lora"), [("llama", False), ("gpt_neox", False), ("gpt2", True), ("alibi", False)])
+@pytest.mark.slow
 def test_a_new_process_loads_the_model_that_was_trained(name, lora, tmp_path, monkeypatch):
     base, pairs, in_memory, export = tiny.save(tmp_path / "base", name), tiny.random_pairs(3), [], loop.export
     monkeypatch.setattr(

@@ -35,6 +35,7 @@ def weights(run):
     return load_file(run / "model/model.safetensors")
 
 
+@pytest.mark.slow
 def test_two_fsdp_workers_reach_the_weights_that_one_does_on_an_odd_row_count(tiny_model, tmp_path):
     privray.release(write_jsonl(tmp_path / "a.jsonl", read_jsonl(HELD_OUT)[:28]), epsilon=1, out=tmp_path / "votes")
     # 25 rows to train on leave a last batch of one, and so a worker with none.
@@ -84,6 +85,7 @@ def test_a_killed_command_resumes_to_the_same_weights_and_is_charged_once(tiny_m
     tiny.assert_same(weights(out), weights(tmp_path / "whole"), tolerance=0)
 
 
+@pytest.mark.slow
 def test_dp_sgd_on_two_workers_learns_and_leaves_no_text_with_ray(tiny_model, tmp_path):
     rows = [row | {"prompt": f"zebrafish {row['prompt']}"} for row in read_jsonl(SAMPLE)]
     data, out = write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "run"
@@ -94,6 +96,7 @@ def test_dp_sgd_on_two_workers_learns_and_leaves_no_text_with_ray(tiny_model, tm
     assert not files_holding(Path(raylet.environ()["HOME"], "ray"), "zebrafish")
 
 
+@pytest.mark.slow
 def test_a_workers_failure_comes_back_as_one_line(tiny_model, tmp_path):
     with pytest.raises(privray.PrivRayError, match=r"diverged.*resume=True"):
         privray.align(HELD_OUT, model=tiny_model, epsilon=1, learning_rate=1e30, workers=1, out=tmp_path / "run")
@@ -107,6 +110,7 @@ def test_a_closed_port_is_not_taken_for_a_lack_of_memory():
     assert "cannot reach each other" in said and said.endswith("Connect to 10.0.0.2 failed") and "memory" not in said
 
 
+@pytest.mark.slow
 def test_tokenising_on_ray_keeps_every_row_in_order(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(pair_files, "_PART_CHARACTERS", 2000)
     monkeypatch.setattr(preparation, "DIRECT_PAIRS", 0)

@@ -121,6 +121,7 @@ def test_a_killed_runs_scratch_is_removed_once_it_is_surely_abandoned(s3, bucket
 
 
 @pytest.mark.parametrize("settings", [{"sft": True}, {"method": "dp-sgd", "lora": True}], ids=["privdpo", "dp-sgd"])
+@pytest.mark.slow
 def test_training_resumes_from_the_store_to_the_weights_of_a_local_run(
     settings, s3, bucket, data, tiny_model, tmp_path, without_ray, monkeypatch
 ):
