@@ -7,6 +7,8 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 from privray.runtime.cluster import NO_TELEMETRY, ONE_MACHINE
 
 
