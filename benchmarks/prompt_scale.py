@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import common
 from benchmarks.release_scale import kilobyte_pairs
-from privray.data.prompts import read_prompts, store_prompts
+from privray.data.prompts import store_prompts
 from privray.runtime.cluster import connect
 from privray.synthesis.output import ShardStore
 
@@ -26,9 +26,13 @@ def main() -> None:
             ShardStore.create(folder, len(prompts), {})
             return ShardStore(folder).remaining(prompts, 0)
 
+        def all_held() -> object:
+            with tempfile.TemporaryDirectory() as own:
+                return list(store_prompts(file, None, Path(own)).stretch())
+
         raw = {}
         # A peak never falls, so the smallest comes first.
-        for way, step in (("idle", connect), ("synth", in_shards), ("all held", lambda: read_prompts(file, None))):
+        for way, step in (("idle", connect), ("synth", in_shards), ("all held", all_held)):
             started, _ = time.perf_counter(), step()
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
             raw[way] = {"seconds": round(time.perf_counter() - started), "driver's GiB": round(peak, 2)}

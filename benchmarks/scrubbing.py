@@ -13,7 +13,7 @@ from typing import Any
 from faker import Faker
 
 from benchmarks import common
-from privray.data.scrub.pii import Detector
+from privray.data.pii import Detector
 
 _SAYINGS = {
     "NAME": ["My name is {}.", "I talked to {} about it.", "Thanks, {}"],

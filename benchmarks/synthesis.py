@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import common, cpu_time
-from privray.data.prompts import read_prompts
+from privray.artifacts.rewards import rewards_begun_with
+from privray.data.prompts import store_prompts
 from privray.generation.protocols import ResponseSettings
 from privray.methods.rules import Workspace
 from privray.models.source import find_model
@@ -37,7 +38,9 @@ def bare(options: Any) -> dict[str, Any]:
     from privray.generation.vllm_engine import start_vllm
     from privray.models.tokenizing import PairEncoder, load_tokenizer
 
-    prompts, started = read_prompts(str(PROMPTS), options.prompts).conversations, time.time()
+    with tempfile.TemporaryDirectory() as folder:
+        prompts = list(store_prompts(str(PROMPTS), options.prompts, Path(folder)).stretch())
+    started = time.time()
     sampling = ResponseSettings(5, options.max_new_tokens, 0.9)
     generator = LocalGenerator.of(find_model(options.model), options.engine, sampling)
     if options.engine == "vllm":
@@ -97,7 +100,7 @@ def pipeline(options: Any) -> dict[str, Any]:
 
         generating.stream = counted
         generation = replace(generation, pools=(replace(generators, threads=options.threads), scorers))
-        generation.run(out, synth._rewards_of(out, generation.options))
+        generation.run(out, rewards_begun_with(out, generation.options.encoder))
         shards = common.read_jsonl(out / "metrics.jsonl")
         began, ended = min(shard["began"] for shard in shards), (out / "pairs").stat().st_mtime
     tokens = sum(shard["tokens"] for shard in shards)

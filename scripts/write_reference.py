@@ -17,7 +17,7 @@ from fastapi.security import HTTPBearer
 import privray
 from privray.api.commands import COMMANDS
 from privray.artifacts.specs import FORMAT_VERSION
-from privray.cli.flags import flag_help, spelling, usage
+from privray.cli.main import flag_help, spelling, usage
 from privray.serving import budget, site
 from privray.serving.models import routes
 from privray.serving.web import MAX_BODY_BYTES

@@ -1,11 +1,14 @@
 import gc
 import inspect
 import os
+import random
 import re
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 
+from privray.privacy import coins
 from privray.runtime.cluster import silence_telemetry
 
 pytest_plugins = ["tests.databases", "tests.store"]
@@ -78,6 +81,12 @@ def pytest_collection_modifyitems(config, items):
     # The groups that take minutes go first, and the quick ones even out the end.
     long = {group(item) for item in items if "site" in item.fixturenames or _STARTS_PROCESSES.search(_source(item))}
     items.sort(key=lambda item: group(item) not in long)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Each test's keys come from a stream of its own, so that none passes or fails by the luck of its noise."""
+    coins.secrets = SimpleNamespace(token_bytes=random.Random(f"{item.path.name} {item.name}").randbytes)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -157,7 +157,8 @@ def _docstring(command: Command) -> str:
         if optional:
             result += f". Where they apply, also: {', '.join(sorted(optional))}"
     errors = ["InputError: an option or a file cannot be used as given."]
-    errors += ["BudgetError: the ledger refused the charge."] * issubclass(command.options, SpendingOptions)
+    if issubclass(command.options, SpendingOptions):
+        errors.append("BudgetError: the ledger refused the charge.")
     errors += ["PrivRayError: anything else went wrong.", "OSError: the system refused, as when a disk is full."]
     parts = [
         sentence(command.purpose),

@@ -29,7 +29,8 @@ def as_options(model: Any, tokenizer: Any, given: dict[str, Any]) -> dict[str, A
     """It stands for the stored model that it equals, receipt and all, or else for a copy in the owner's folder."""
     is_adapter = isinstance(model, PeftModel)
     base = model.get_base_model() if is_adapter else model
-    if not isinstance(base, PreTrainedModel) or not base.can_generate() or hasattr(base, "peft_config") > is_adapter:
+    has_injected_adapter = hasattr(base, "peft_config") and not is_adapter
+    if not isinstance(base, PreTrainedModel) or not base.can_generate() or has_injected_adapter:
         raise InputError("model should be a name, a folder, a transformers language model, or a PeftModel around one")
     if getattr(base.config, "quantization_config", None):
         raise InputError('a model in memory cannot be quantized; give its name as model, with quantize="nf4"')

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
-from privray.artifacts.elsewhere import vouched_receipt
 from privray.artifacts.erasure import require_nobody_forgotten
+from privray.artifacts.lineage import vouched_receipt
 from privray.artifacts.publishing import signer_after
 from privray.artifacts.rewards import PaidRewards, open_rewards
 from privray.data.conversations import prompt_turns

@@ -23,7 +23,7 @@ from privray.privacy.receipt import (
 from privray.reward.linear import REWARDS
 from privray.runtime.arrays import load_array
 from privray.runtime.errors import InputError
-from privray.runtime.locations import copy_file, is_s3, locate
+from privray.runtime.locations import as_place, copy_file, locate
 from privray.runtime.storage import copy_folder, is_partial
 
 PAIR_FILES = f"{PAIRS}/"
@@ -182,7 +182,7 @@ def are_several_releases(locations: list[str]) -> bool:
 
 
 def find_release(locations: list[str], needed: str = PAIR_FILES) -> Release | None:
-    folders = [locate(location) for location in locations if "://" not in location or is_s3(location)]
+    folders = list(filter(None, map(as_place, locations)))
     if partial := next(filter(is_partial, folders), None):
         raise InputError(f"{partial} was never finished; repeat the command that was writing it")
     if not any(map(has_receipt, folders)):

@@ -15,7 +15,7 @@ from privray.privacy.receipt import BY_REWARD_MODEL, DPPREFSYN, Claim, Receipt, 
 from privray.reward.encoder import Describers, LinearScorer
 from privray.reward.linear import REWARDS, Rewards, Scorer, StartScorer
 from privray.runtime.errors import InputError
-from privray.runtime.locations import is_s3, locate
+from privray.runtime.locations import as_place, locate
 from privray.training.kinds import trained_as
 
 
@@ -72,7 +72,7 @@ class RewardRun:
     @staticmethod
     def find(location: str) -> "RewardRun | None":
         """Open the reward run at `location`, or give None if that is neither such a run's folder nor its model's."""
-        if ("://" in location and not is_s3(location)) or not has_receipt(folder := locate(location)):
+        if not ((folder := as_place(location)) and has_receipt(folder)):
             return None
         training = read_receipt(folder).facts.training
         if training is None or trained_as(training)[0].writes_text:
@@ -129,6 +129,17 @@ def _model_scorer(model: ModelSource, max_length: int, precision: str, *, may_us
     from privray.models.scoring import ModelScorer
 
     return ModelScorer(model, max_length, precision, may_use_gpu=may_use_gpu)
+
+
+def rewards_begun_with(out: Path, encoder: str | None, place: str | None = None) -> PaidRewards:
+    """Open the rewards that the receipt in `out` names. Linear ones are in `out`, and a model stays at its `place`."""
+    receipt = read_receipt(out)
+    if (named := receipt.facts.reward_model) is None:
+        return LinearRewards.of(Release.open(out, REWARDS), encoder)
+    run = RewardRun.find(place := place or named.name)
+    if run is None or (run.model.revision, run.run.charge_id) != (named.revision, receipt.charge_id):
+        raise InputError(f"{place} is no longer the reward model that the job in {out} began with")
+    return run
 
 
 def open_rewards(location: str, encoder: str | None = None) -> PaidRewards:

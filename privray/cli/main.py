@@ -5,19 +5,19 @@ import io
 import json
 import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 import privray
 from privray.api.commands import COMMANDS, GROUPS, SECTIONS
 from privray.cli import printing
-from privray.cli.flags import flag_help, is_list, is_switch, placeholder, usage
 from privray.runtime.cluster import silence_telemetry
 from privray.runtime.console import harmless
 from privray.runtime.errors import ChoiceError, InputError, PrivRayError, first_line
 from privray.runtime.process import restart_with_cpu_allocator
-from privray.workflows.options import UnitOptions, flag, sentence
+from privray.workflows.commands import Command
+from privray.workflows.options import UnitOptions, flag, help_text, sentence
 
 _OPTION_SECTIONS = ("required", "the usual options", "other options", "how the data is read")
 _USUAL_OPTIONS = {"data", "epsilon", "method", "protect", "account", "lora", "resume", "extend", "prior", "rounds"}
@@ -129,3 +129,43 @@ def _fail(message: str, exit_code: int, argv: list[str], *, one_line: bool = Tru
     if "--json" in argv:
         print(json.dumps({"error": message, "exit_code": exit_code}))
     return exit_code
+
+
+def _kinds(field: FieldInfo) -> tuple[Any, ...]:
+    return (field.annotation, *get_args(field.annotation))
+
+
+def is_switch(field: FieldInfo) -> bool:
+    return bool in _kinds(field)
+
+
+def is_list(field: FieldInfo) -> bool:
+    return get_origin(field.annotation) is list
+
+
+def placeholder(key: str, field: FieldInfo) -> str:
+    """Give an option's choices, or else a word for its value."""
+    kinds = [get_args(kind)[0] if hasattr(kind, "__metadata__") else kind for kind in _kinds(field)]
+    if choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
+        return "|".join(choices)
+    return "N" if int in kinds else "X" if float in kinds else key.strip("_").upper()
+
+
+def spelling(key: str, field: FieldInfo, positional: bool) -> str:
+    if positional:
+        word = key.upper() + ("..." if is_list(field) else "")
+        return word if field.is_required() else f"[{word}]"
+    if is_switch(field):
+        return f"{flag(key)}, {flag(f'no_{key}')}" if field.default is None else flag(key)
+    return f"{flag(key)} {placeholder(key, field)}"
+
+
+def flag_help(field: FieldInfo, positional: bool) -> str:
+    return help_text(field) + ("; may be repeated" if is_list(field) and not positional else "")
+
+
+def usage(command: Command) -> str:
+    """Spell a command with only the options that must be given."""
+    shown = {key: field for key, field in command.fields().items() if key == command.first or field.is_required()}
+    words = (spelling(key, field, key == command.first) for key, field in shown.items())
+    return " ".join(["privray", command.name, *words, "[options]"])

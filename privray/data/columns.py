@@ -6,8 +6,7 @@ from typing import Any
 
 from privray.data.cells import Row, at_path, normal_name, number, text
 from privray.data.conversations import CONTEXT, from_completion, from_values
-from privray.data.pairs import NO_VOTE, Outcome, Vote, vote_by_score
-from privray.data.reading import Reading
+from privray.data.pairs import NO_VOTE, Outcome, Reading, Vote, vote_by_score
 from privray.data.shapes import Shape
 from privray.data.votes import read_thumb, read_vote
 from privray.runtime.errors import InputError
@@ -64,7 +63,7 @@ def mapped_shape(given: Paths, columns: Collection[str], *, has_late_prompts: bo
     context = tuple(name for name in CONTEXT if name not in {*taken, *paths, "system"})
     read = partial(_read, paths, context, has_late_prompts)
     votes = tuple(paths[role][0].split(".")[0] for role in ("label", "vote", "score_a", "score_b") if role in paths)
-    optional, is_thumbs = (*context, *taken, *["prompt"] * has_late_prompts), "completion" in paths
+    optional, is_thumbs = (*context, *taken, *(["prompt"] if has_late_prompts else [])), "completion" in paths
     return Shape(
         "columns", needs, read, optional, is_thumbs, has_votes=bool(votes) or not is_thumbs, vote_columns=votes
     )

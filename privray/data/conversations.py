@@ -18,12 +18,12 @@ from privray.data.pairs import (
     NOT_TEXT,
     ONE_SIDED_CALL,
     Outcome,
+    Reading,
     SkipRow,
     Vote,
     compare,
     thumb,
 )
-from privray.data.reading import Reading
 from privray.data.turns import CALLS, MARK, TOOLS, Conversation, Rich, as_chat, pack_chat, spoken
 
 _HUMAN, _ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
@@ -174,7 +174,7 @@ def _without_response(history: Conversation, responses: tuple[str, ...]) -> Conv
         return history
     said = [spoken(content).strip() for _, content in history]
     endings = ([spoken(pack_chat([one])).strip() for one in as_chat((("assistant", r),))] for r in responses)
-    return history[: len(history) - max(len(end) * (said[-len(end) :] == end) for end in endings)]
+    return history[: len(history) - max(len(end) if said[-len(end) :] == end else 0 for end in endings)]
 
 
 def _response_turns(side: Any, reading: Reading) -> Conversation:

@@ -8,8 +8,7 @@ import re
 from typing import Any
 
 from privray.data.cells import field, is_blank, items, normal_name, numpy_list, structured, text
-from privray.data.pairs import BAD_CALL, NOT_TEXT, RowError, SkipRow
-from privray.data.reading import Reading
+from privray.data.pairs import BAD_CALL, NOT_TEXT, Reading, RowError, SkipRow
 from privray.data.turns import CALLS, REASONING, Chat, Conversation, as_json, as_turns, tool_call, without_nulls
 
 _ROLES = {

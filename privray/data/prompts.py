@@ -4,14 +4,13 @@ import dataclasses
 import hashlib
 import io
 import json
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,25 +93,12 @@ def prompt_files(location: str) -> list[Shard]:
     return [text_file(location)] if is_text else find_files([location])
 
 
-class HeldPrompts(NamedTuple):
-    conversations: list[Conversation]
-    skipped: dict[str, int]
-    digest: str
-
-
-def read_prompts(location: str, limit: int | None) -> HeldPrompts:
-    """Read prompts into memory, for a trainer that wants them all at once."""
-    with tempfile.TemporaryDirectory() as folder:
-        prompts = store_prompts(location, limit, Path(folder), may_use_ray=False)
-        return HeldPrompts(list(prompts.stretch()), dict(prompts.skipped), prompts.digest)
-
-
-def store_prompts(location: str, limit: int | None, folder: Path, *, may_use_ray: bool = True) -> Prompts:
+def store_prompts(location: str, limit: int | None, folder: Path) -> Prompts:
     """Keep the prompts in `folder`. With `limit`, reading stops once the file has given that many."""
     files = prompt_files(location)
     size = sum(file.size for file in files)
     jobs = [files] if limit else [[shard] for file in files for shard in (split(file) if file.format else [file])]
-    on_ray = may_use_ray and size > DIRECT_BYTES and (limit or size) > _FILE_PROMPTS
+    on_ray = size > DIRECT_BYTES and (limit or size) > _FILE_PROMPTS
     found = map_shards(partial(_store, folder, limit), list(enumerate(jobs)), on_ray=on_ray)
     prompts = _joined([part for parts in found for part in parts])
     if not prompts:

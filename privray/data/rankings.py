@@ -15,13 +15,13 @@ from privray.data.pairs import (
     EQUAL_RESPONSES,
     Conversation,
     Outcome,
+    Reading,
     RowError,
     Skip,
     Vote,
     compare,
     vote_by_score,
 )
-from privray.data.reading import Reading
 
 TOO_FEW_RATED = Skip("fewer than two candidates are rated")
 

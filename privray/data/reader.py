@@ -17,9 +17,8 @@ from privray.data.files.sources import Shard
 from privray.data.identity import Alias, Forgotten, alias_of
 from privray.data.marks import trimmed
 from privray.data.messages import is_given
-from privray.data.pairs import NO_VOTE, Comparison, Outcome, RowError, Skip, SkipRow
+from privray.data.pairs import NO_VOTE, Comparison, Outcome, Reading, RowError, Skip, SkipRow
 from privray.data.rankings import TOO_FEW_RATED
-from privray.data.reading import Reading
 from privray.data.rows import read_rows
 from privray.data.shapes import HH, IMPLICIT, Shape, nearest_shape, refine, shape_of
 from privray.data.voters import KeyColumns, find_key_columns, holds_a_name, is_missing, names_a_person

@@ -17,9 +17,8 @@ from privray.data.conversations import (
     with_system,
 )
 from privray.data.messages import from_printed_list, messages
-from privray.data.pairs import MISSING_RESPONSE, Conversation, Outcome, RowError, Vote, compare
+from privray.data.pairs import MISSING_RESPONSE, Conversation, Outcome, Reading, RowError, Vote, VoteValues, compare
 from privray.data.rankings import from_ranking, from_tree
-from privray.data.reading import Reading, VoteValues
 from privray.data.votes import read_one_hot, read_thumb, read_vote
 
 _ONE_HOT = ("winner_model_a", "winner_model_b", "winner_a", "winner_b", "winner_tie")

@@ -5,8 +5,7 @@ import re
 from typing import Any
 
 from privray.data.cells import Row, is_blank, is_unrated, label, normal_name, number
-from privray.data.pairs import NO_VOTE, RowError, SkipRow, Vote
-from privray.data.reading import Reading, VoteValues
+from privray.data.pairs import NO_VOTE, Reading, RowError, SkipRow, Vote, VoteValues
 from privray.runtime.errors import InputError
 
 _SIDES = {"a": Vote.FIRST, "b": Vote.SECOND, "tie": Vote.TIE, "up": Vote.UP, "down": Vote.DOWN}

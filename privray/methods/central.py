@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +22,10 @@ from privray.privacy.facts import Facts, Signal
 from privray.privacy.guarantee import Guarantee
 from privray.privacy.receipt import Receipt
 from privray.reward.basis import Basis, load_features
-from privray.reward.embedding import Embedder
+from privray.reward.embedding import write_features
 from privray.reward.encoder import Describers
 from privray.reward.fit import Rows, SumModel, distinct_pairs, log_odds
-from privray.runtime.arrays import load_array, save_array
+from privray.runtime.arrays import save_array
 from privray.runtime.console import say
 from privray.runtime.home import scratch
 from privray.runtime.storage import file_digest, private_file
@@ -98,10 +97,8 @@ class Central(Rules[CentralPlan]):
 def _write_features(distinct: PrivatePairs, rows: Rows, models: Describers, affordable: float, path: Path) -> None:
     """Write each distinct pair's features, and beside them their basis."""
     say(f"Embedding {len(distinct):,} distinct rows with {models.encoder.name}.")
-    embedder = Embedder(models, models.default_features(), with_prompts=True, public=True)
     with scratch() as folder, private_file(path) as file:
-        embedded = partial(map, load_array, embedder.embed_pairs(distinct, folder)[0])
-        repeats, plain_count = rows.repeats(len(distinct)), embedder.features.plain_count
-        basis = Basis.of(embedded, repeats, affordable, plain_count, is_thumbs=distinct.snapshot.is_thumbs)
+        write_pairs(distinct, np.zeros_like(distinct.kept), folder / PAIRS, None)
+        every = np.arange(len(distinct))
+        basis = write_features(models, folder / PAIRS, every, affordable, file, rows.repeats(len(distinct)))
         basis.save(path.with_suffix(".npz"))
-        basis.write_features(embedded, file)

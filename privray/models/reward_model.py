@@ -28,7 +28,9 @@ class RewardModel(Policy):
         super().__init__(model, packed=packed)
         # Encoding a pair ends each reply with the end token, so that a policy learns to stop. A template may have none.
         self._end = tokenizer.eos_token_id
-        self._unread = [tokenizer.pad_token_id] + [self._end] * (_laid_out(tokenizer)[-1] != self._end)
+        self._unread = [tokenizer.pad_token_id]
+        if _laid_out(tokenizer)[-1] != self._end:
+            self._unread.append(self._end)
         self._ends_earlier_replies = self._end in _laid_out(tokenizer, "user")
 
     def _read(self, response: Tokens) -> Tokens:

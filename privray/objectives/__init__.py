@@ -4,7 +4,7 @@ torch is imported only when a loss runs, so reading the tables' names is quick.
 """
 
 from privray.objectives.corrections import CORRECTIONS, Correction, find_correction
-from privray.objectives.losses import OBJECTIVES, Objective, Outcomes, find_objective, sft_loss
+from privray.objectives.losses import OBJECTIVES, Objective, Outcomes, sft_loss
 
 __all__ = [
     "CORRECTIONS",
@@ -13,6 +13,5 @@ __all__ = [
     "Objective",
     "Outcomes",
     "find_correction",
-    "find_objective",
     "sft_loss",
 ]

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from privray.runtime.errors import InputError
-
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -159,12 +157,6 @@ FINE_TUNING = Objective(
     takes_thumbs=True,
     takes_votes=False,
 )
-
-
-def find_objective(name: str) -> Objective:
-    if name not in OBJECTIVES:
-        raise InputError(f"there is no objective {name!r}; choose from {', '.join(OBJECTIVES)}")
-    return OBJECTIVES[name]
 
 
 def sft_loss(log_probs: Tensor, lengths: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Z = 1.959963984540054
 _RESAMPLES = 400
+# No thumb weighs more than 1/(2 × this).
+_LEAST_SHARE = 0.01
 
 
 def share(name: str, outcomes: ArrayLike) -> dict[str, Any]:
@@ -108,3 +110,17 @@ def rank_thumbs(scores: NDArray[np.floating], is_down: NDArray[np.bool_], flip_p
     low, high = share("", np.full(max(1, int(min(ups, downs))), auc))["_interval"]
     interval = [max(min(low, 0.5 + gain - reach), 0.0), min(max(high, 0.5 + gain + reach), 1.0)]
     return Ranking(auc, interval, 0.5 + gain + count * parts, signal)
+
+
+def up_share(is_down: NDArray[np.bool_], flips: NDArray[np.float64]) -> float:
+    """Estimate the share of true thumbs up, as (q − p)/(1 − 2p), where q is the share of recorded ups.
+
+    In a mixture, a noisier thumb counts for less.
+    A class that seems rarer than the estimate's own error may be all flips, so it is weighted as if it were that rare.
+    """
+    kept = 1 - 2 * flips
+    information = float(np.square(kept).sum())
+    found = float(kept @ (~is_down - flips)) / information
+    error = float(np.sqrt(np.square(kept) @ (flips * (1 - flips)))) / information
+    least = min(max(error, _LEAST_SHARE), 0.5)
+    return min(max(found, least), 1 - least)

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from privray.privacy.facts import Facts, Holders, ModelName, Training
 from privray.privacy.guarantee import Guarantee, Unit, as_typed, totals_by_unit
-from privray.runtime.errors import InputError
+from privray.runtime.errors import InputError, require_readable
 from privray.runtime.storage import file_digests, files_under, is_partial, write_atomically
 
 _PREFIX = "ed25519:"
@@ -303,8 +303,7 @@ def read_receipt(folder: Path) -> Receipt:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"])) or "the file"
         raise InputError(f"{path} is not a valid receipt: {place}: {problem['msg']}") from None
-    if receipt.format_version > FORMAT_VERSION:
-        raise InputError(f"{path} has format version {receipt.format_version}; upgrade PrivRay to read it")
+    require_readable(path, receipt.format_version, FORMAT_VERSION)
     return receipt
 
 

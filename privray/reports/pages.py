@@ -1,4 +1,4 @@
-"""READMEs, model cards and `report.html`. They see only a receipt and what is published."""
+"""READMEs, model cards and `report.html`, which see only what is published, and the owner's pages of findings."""
 
 import json
 from datetime import UTC, datetime
@@ -13,6 +13,8 @@ from privray.privacy.receipt import Receipt
 from privray.reports.findings import Result, tables
 from privray.reports.words import FILTERS, settings_of
 from privray.reward.linear import Rewards
+from privray.runtime.home import new_owner_file
+from privray.runtime.storage import write_atomically
 from privray.synthesis.output import Summary
 
 Metrics = list[dict[str, Any]]
@@ -125,3 +127,19 @@ def write_findings(path: Path, command: str, result: Result, *, is_private: bool
         charts=finding_charts(command, result),
     )
     path.write_text(page, encoding="utf-8")
+
+
+def save_findings(
+    command: str,
+    result: dict[str, Any],
+    *,
+    report_key: str = "report",
+    page_only: dict[str, Any] | None = None,
+    **private: Any,
+) -> dict[str, Any]:
+    """Keep the findings, and a page of them, in the owner's folder. Results get printed, so text is `page_only`."""
+    saved = new_owner_file("evaluations", ".json")
+    result = result | {report_key: str(saved.with_suffix(".html"))}
+    write_atomically(saved, json.dumps({"format_version": 1, **private, **result}, indent=2))
+    write_findings(saved.with_suffix(".html"), command, result | (page_only or {}), is_private=True)
+    return result | {"saved": str(saved)}

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,14 @@ from tqdm import tqdm
 
 from privray.data.pair_files import PAIRS, holds_thumbs, metadata, part_files, read_part, write_pairs
 from privray.data.selection import PrivatePairs
+from privray.reward.basis import Basis
 from privray.reward.encoder import Describers, Encoder
 from privray.reward.linear import Features, row_type
-from privray.runtime.arrays import save_array
+from privray.runtime.arrays import load_array, save_array
 from privray.runtime.capacity import find_capacity
 from privray.runtime.cluster import has_callers_cluster
 from privray.runtime.console import is_log_shared
+from privray.runtime.home import scratch
 from privray.runtime.placement import Pool
 from privray.runtime.shards import map_shards
 
@@ -87,6 +89,24 @@ class Embedder:
         rows["difference"], rows["prompt"] = differences, topics
         save_array(job.target, rows)
         return len(rows)
+
+
+def write_features(
+    models: Describers,
+    pairs: Path,
+    rows: NDArray[np.int64],
+    affordable: float,
+    file: IO[bytes],
+    repeats: NDArray[np.int64] | None = None,
+) -> Basis:
+    """Find the basis for some `rows` of public pairs, and write their features. `repeats` counts each row's votes."""
+    embedder = Embedder(models, models.default_features(), with_prompts=True, public=True)
+    with scratch() as folder:
+        embedded = partial(map, load_array, embedder.embed_rows(pairs, rows, folder))
+        votes = np.ones_like(rows) if repeats is None else repeats
+        basis = Basis.of(embedded, votes, affordable, embedder.features.plain_count, is_thumbs=holds_thumbs(pairs))
+        basis.write_features(embedded, file)
+    return basis
 
 
 def _jobs(pairs: Path, rows: NDArray[np.int64], folder: Path) -> Iterator[_Job]:

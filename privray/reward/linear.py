@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from privray.data.pairs import Conversation
-from privray.runtime.errors import InputError
+from privray.runtime.errors import require_readable
 
 # Version 2 adds `by_prompt`, and the features `pools_response` and `prior_weight`.
 FORMAT_VERSION = 2
@@ -114,8 +114,7 @@ class Rewards:
     @staticmethod
     def load(folder: Path) -> "Rewards":
         stored = json.loads((folder / REWARDS).read_bytes())
-        if stored["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{folder / REWARDS} has format version {stored['format_version']}; upgrade PrivRay")
+        require_readable(folder / REWARDS, stored["format_version"], FORMAT_VERSION)
         topics = None if stored["topics"] is None else np.array(stored["topics"])
         features = Features(**{name: stored[name] for name in Features._fields if name in stored})
         by_prompt = ByPrompt(*map(np.array, stored["by_prompt"])) if stored.get("by_prompt") else None

@@ -25,6 +25,8 @@ from privray.reward.fit import ROWS_AT_ONCE, Block, Evidence, Prior
 
 # A wider model's states are summed down to this, which bounds the teacher's memory and time.
 _MOST_STATES = 1024
+# Of the encoder's. Every worker holds a square of all the features for each fold.
+MOST_DIRECTIONS = 1024
 
 Values = NDArray[np.float64]
 FOLDS = 5

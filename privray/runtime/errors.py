@@ -35,3 +35,9 @@ def root_cause(error: BaseException) -> str:
         seen.add(id(error := error.__cause__))
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return " … ".join(dict.fromkeys([lines[0], lines[-1]]))
+
+
+def require_readable(place: object, version: int, newest: int) -> None:
+    """Refuse a stored format that only a later PrivRay knows."""
+    if version > newest:
+        raise InputError(f"{place} has format version {version}; upgrade PrivRay to read it")

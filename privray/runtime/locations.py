@@ -44,6 +44,11 @@ def locate(location: str) -> Path:
     return _on_s3("/".join(parts))
 
 
+def as_place(location: str) -> Path | None:
+    """Locate a path or an s3:// URI. Any other URI can only be data, and never a folder that PrivRay wrote."""
+    return locate(location) if "://" not in location or is_s3(location) else None
+
+
 @cache
 def _on_s3(path: str) -> Path:
     from botocore.exceptions import BotoCoreError

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from privray.data.pair_files import write_parquet
 from privray.data.prompts import Prompts
 from privray.data.snapshot import MESSAGES
-from privray.runtime.errors import InputError
+from privray.runtime.errors import require_readable
 from privray.runtime.locations import make_folder
 from privray.runtime.storage import files_under, write_atomically
 from privray.synthesis.pools import SMALL_GAP, Pair, Work
@@ -36,8 +36,7 @@ class ShardStore:
     def __init__(self, out: Path) -> None:
         self.folder = out / SHARDS
         self._plan = json.loads((self.folder / "plan.json").read_bytes())
-        if self._plan["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{self.folder} has format version {self._plan['format_version']}; upgrade PrivRay")
+        require_readable(self.folder, self._plan["format_version"], FORMAT_VERSION)
 
     @staticmethod
     def create(out: Path, prompts: int, inputs: dict[str, str]) -> None:

@@ -32,10 +32,9 @@ from privray.training.export import export
 from privray.training.kinds import POLICY, ModelKind
 from privray.training.plan import PrivateVotes, Stage, TrainingPlan
 from privray.training.progress import Progress
-from privray.training.reference import Reference, in_related_parts, score_sharing
+from privray.training.reference import Mismatched, Reference, in_related_parts, score_sharing
 from privray.training.sampling import RelatedBatches
 from privray.training.steps import Steps, steps_for, steps_to_take
-from privray.training.thumbs import Mismatched
 from privray.training.verdict import is_worth_keeping, thumb_metrics, validation_metrics
 
 CHECKPOINT_SECONDS = 600

@@ -7,6 +7,7 @@ holds no vote, but a text can be tested against it, so DP-SGD goes without.
 import hashlib
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +21,28 @@ from privray.models.sharding import ShardedModel
 from privray.models.token_store import TokenStore
 from privray.reward.teacher import score_with_features
 from privray.training.progress import Progress
-from privray.training.thumbs import Mismatched
 
 # Passes that each worker runs between two reports of progress, and between two writes to the cache.
 _PASSES = 16
+
+
+class Mismatched:
+    """Each row's prompt with another row's response. KTO's reference point is their mean log π/π_ref."""
+
+    def __init__(self, store: TokenStore, max_length: int) -> None:
+        self._store, self._max_length = store, max_length
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    def pairs(self, rows: Iterable[int]) -> list[TokenPair]:
+        # Repeats of one text are neighbours, so the response comes from half the data away.
+        asked = list(rows)
+        others = self._store.pairs((row + len(self) // 2) % len(self) for row in asked)
+        return [
+            replace(other, prompt=own.prompt[-max(1, self._max_length - len(other.responses[0])) :])
+            for own, other in zip(self._store.pairs(asked), others, strict=True)
+        ]
 
 
 def in_related_parts(

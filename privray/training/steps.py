@@ -19,12 +19,12 @@ from privray.models.packing import TokenPair
 from privray.models.sharding import ShardedModel, local, whole
 from privray.objectives import Outcomes, find_correction
 from privray.privacy.coins import Coins
+from privray.privacy.estimates import up_share
 from privray.privacy.noise import Noise
 from privray.runtime.arrays import load_array
 from privray.runtime.errors import PrivRayError
 from privray.training.plan import PrivateVotes, Stage, TrainingPlan
 from privray.training.sampling import ShuffledBatches, steps_per_epoch
-from privray.training.thumbs import up_share
 
 MAX_GRADIENT_NORM = 1.0
 

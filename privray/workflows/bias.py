@@ -6,13 +6,13 @@ from typing import Any
 from privray.evaluation.bias import BENCHMARKS, Benchmark, compare, probe
 from privray.models.source import ModelSource, find_model
 from privray.privacy.receipt import has_receipt, read_receipt
+from privray.reports.pages import save_findings
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
-from privray.runtime.locations import is_s3, locate
+from privray.runtime.locations import as_place
 from privray.runtime.tasks import placed
 from privray.workflows.command_options import BiasOptions
-from privray.workflows.measuring.findings import save_findings
-from privray.workflows.sweep.choices import one_for_each_point
+from privray.workflows.sweep.measures import one_for_each_point
 from privray.workflows.sweep.workflow import SWEEP, read_sweep
 
 _SPELLINGS = {"crowspairs": "crows"}
@@ -50,7 +50,7 @@ def _find_models(names: list[str]) -> list[ModelSource]:
     """A sweep stands for one run of each method at each ε."""
     sources = []
     for name in names:
-        if ("://" not in name or is_s3(name)) and ((folder := locate(name)) / SWEEP).exists():
+        if (folder := as_place(name)) and (folder / SWEEP).exists():
             if not (runs := one_for_each_point(read_sweep(folder).get("runs", []))):
                 raise InputError(f"the sweep in {folder} has no finished run")
             sources += [find_model(str(folder / "runs" / run["name"])) for run in runs]

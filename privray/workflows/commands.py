@@ -10,15 +10,20 @@ from privray.runtime.process import spin_briefly
 from privray.workflows import options, results
 from privray.workflows.align.options import AlignOptions, FitRewardOptions
 from privray.workflows.audit import options as audit
-from privray.workflows.budget import options as budget
 from privray.workflows.choices import called_as
 from privray.workflows.command_options import (
+    AccountOptions,
     BiasOptions,
+    ChargeOptions,
     ExportOptions,
+    HistoryOptions,
     InspectOptions,
+    NewAccountOptions,
+    NewTokenOptions,
     ScrubOptions,
     SealOptions,
     SignOffOptions,
+    TokenOptions,
     VerifyOptions,
 )
 from privray.workflows.federate.options import CoordinatorOptions, SiloOptions
@@ -126,14 +131,14 @@ WORKFLOWS = by_name(
         in_specs=True, trains=True,
     ),
     Command(
-        "export", ExportOptions, "privray.workflows.export:run", results.ExportResult, "run",
+        "export", ExportOptions, "privray.workflows.export:export", results.ExportResult, "run",
         "merge a run's adapter into a plain model, with a receipt and a model card",
         "Nothing is charged, and repeating the call changes nothing. `model` is the folder to serve or upload. "
         "`kept_in_bf16` is the share of the adapter's change that is left when those weights are loaded in bf16.",
         in_specs=True,
     ),
     Command(
-        "seal", SealOptions, "privray.workflows.seal:run", results.SealResult, "model",
+        "seal", SealOptions, "privray.workflows.export:seal", results.SealResult, "model",
         "give a receipt to a model that was trained elsewhere on a release",
         "Nothing is charged. PrivRay did not see the training, so the receipt names whose word it rests on.",
     ),
@@ -192,7 +197,7 @@ WORKFLOWS = by_name(
         in_specs=True,
     ),
     Command(
-        "sign-off", SignOffOptions, "privray.workflows.sign_off:run", results.SignOffResult, "folder",
+        "sign-off", SignOffOptions, "privray.workflows.verify:write_sign_off", results.SignOffResult, "folder",
         "write one page for a privacy officer to sign",
         "It verifies the folder first. If `ok` is false, the page says not to sign. `best_guess` is how often someone "
         "who had even odds can be right, given the `total` of all that was paid for on its data. "
@@ -210,39 +215,39 @@ WORKFLOWS = by_name(
         "Returns when the last round has ended. Repeating the call rejoins, at no new cost.",
     ),
     Command(
-        "budget create", budget.NewAccountOptions, "privray.workflows.budget.accounts:create", results.Account, "name",
+        "budget create", NewAccountOptions, "privray.workflows.budget:create", results.Account, "name",
         "open an account with a cap", "The cap is final.",
     ),
     Command(
-        "budget show", budget.AccountOptions, "privray.workflows.budget.accounts:show", results.Account, "name",
+        "budget show", AccountOptions, "privray.workflows.budget:show", results.Account, "name",
         "show an account's spending and charges",
     ),
     Command(
-        "budget list", options.LedgerOptions, "privray.workflows.budget.accounts:list_all", results.AccountList, None,
+        "budget list", options.LedgerOptions, "privray.workflows.budget:list_all", results.AccountList, None,
         "list the accounts",
     ),
     Command(
-        "budget cancel", budget.ChargeOptions, "privray.workflows.budget.accounts:cancel", results.Account, "charge",
+        "budget cancel", ChargeOptions, "privray.workflows.budget:cancel", results.Account, "charge",
         "free a reservation that was never committed", "A committed charge stays for good.",
     ),
     Command(
-        "budget history", budget.HistoryOptions, "privray.workflows.budget.accounts:history", results.History, None,
+        "budget history", HistoryOptions, "privray.workflows.budget:history", results.History, None,
         "show or export all that has happened to the ledger", "The oldest event comes first.",
     ),
     Command(
-        "budget key", options.LedgerOptions, "privray.workflows.budget.accounts:key", results.PublicKey, None,
+        "budget key", options.LedgerOptions, "privray.workflows.budget:key", results.PublicKey, None,
         "print the public key that checks this ledger's receipts",
     ),
     Command(
-        "token create", budget.NewTokenOptions, "privray.workflows.budget.accounts:create_token", results.NewToken,
+        "token create", NewTokenOptions, "privray.workflows.budget:create_token", results.NewToken,
         "name", "make a token, and show it once", "Its secret is under `token`, and cannot be shown again.",
     ),
     Command(
-        "token list", options.LedgerOptions, "privray.workflows.budget.accounts:list_tokens", results.TokenList, None,
+        "token list", options.LedgerOptions, "privray.workflows.budget:list_tokens", results.TokenList, None,
         "list the tokens", "Revoked ones are listed too. No secret is.",
     ),
     Command(
-        "token revoke", budget.TokenOptions, "privray.workflows.budget.accounts:revoke_token", results.Token, "name",
+        "token revoke", TokenOptions, "privray.workflows.budget:revoke_token", results.Token, "name",
         "refuse a token from now on",
     ),
 )  # fmt: skip

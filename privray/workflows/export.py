@@ -1,26 +1,28 @@
-"""`privray export`: merge a run's adapter into a plain model, under a receipt that names the run."""
+"""`privray export` and `privray seal`: copy a model into a folder of its own, under a receipt that names its source."""
 
+import getpass
 from pathlib import Path
 from typing import Any
 
 from privray.artifacts.charging import writing
 from privray.artifacts.erasure import require_nobody_forgotten
+from privray.artifacts.lineage import require_own_base, vouched_receipt
 from privray.artifacts.publishing import publish, signer_after
 from privray.artifacts.releases import summary
 from privray.models.source import ModelSource, find_model
 from privray.privacy.facts import Export, Facts
-from privray.privacy.receipt import Receipt, has_receipt, read_receipt
-from privray.reports.pages import write_model_card
+from privray.privacy.receipt import Kind, Receipt, has_receipt, read_receipt
+from privray.reports.pages import write_model_card, write_vouched_card
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
-from privray.runtime.locations import locate, written_here
-from privray.runtime.storage import copy_folder, output_path, require_free
+from privray.runtime.locations import copy_file, locate, written_here
+from privray.runtime.storage import copy_folder, files_under, output_path, require_free
 from privray.training.progress import read_metrics
 from privray.workflows import verify
-from privray.workflows.command_options import ExportOptions, VerifyOptions
+from privray.workflows.command_options import ExportOptions, SealOptions
 
 
-def run(options: ExportOptions) -> dict[str, Any]:
+def export(options: ExportOptions) -> dict[str, Any]:
     folder, out = locate(options.run), output_path(options.out)
     parent = read_receipt(folder)
     if parent.base_model is None:
@@ -28,11 +30,9 @@ def run(options: ExportOptions) -> dict[str, Any]:
     if folder in out.parents:
         raise InputError(f"--out {out} is inside the run, whose receipt covers its files; name a folder beside it")
     with writing(out):
-        found = verify.run(VerifyOptions.parse(folder=str(folder), ledger=options.ledger))
-        if found["problems"]:
-            raise InputError(f"{folder} fails `privray verify`, so it is not exported: {found['problems'][0]}")
+        verify.require_verified(folder, "it is not exported", options.ledger)
         require_nobody_forgotten(folder, [parent], options.ledger)
-        source = _model_of(folder, parent)
+        require_own_base(source := find_model(str(folder)), parent, folder)
         # Servers load a model in bf16, and rounding to the nearest would undo most of a short run.
         precision = options.precision or "bf16"
         about = Export(run=str(folder), revision=source.revision, precision=precision, kept_in_bf16=None)
@@ -69,15 +69,6 @@ def _publish(folder: Path, source: ModelSource, about: Export, out: Path, ledger
     publish(out, write, sign)
 
 
-def _model_of(folder: Path, parent: Receipt) -> ModelSource:
-    assert parent.base_model
-    source, base = find_model(str(folder)), parent.base_model
-    # The receipt covers an adapter's files, and knows the weights under it only by their revision.
-    if source.base and find_model(base.name, base.revision).weights.revision != source.base.revision:
-        raise InputError(f"{folder} names other base weights than it was trained on")
-    return source
-
-
 def _write_model(source: ModelSource, precision: str, folder: Path) -> float | None:
     folder.mkdir(exist_ok=True)
     # Importing torch takes seconds, so it waits until the quick checks have passed.
@@ -89,3 +80,32 @@ def _write_model(source: ModelSource, precision: str, folder: Path) -> float | N
     if precision == "bf16":
         round_to_bf16(folder)
     return None
+
+
+def seal(options: SealOptions) -> dict[str, Any]:
+    folder, out, model = locate(options.from_), output_path(options.out), find_model(options.model)
+    if (source := read_receipt(folder)).kind in (Kind.ERASURE, Kind.UNFINISHED_RUN, Kind.FEDERATED_RUN):
+        raise InputError(f"--from should be a release, a synthetic set or a finished run, and {folder} is none of them")
+    if has_receipt(model.folder):
+        raise InputError(f"{model.name} has a receipt already, which a new one would hide")
+    if {folder, model.folder} & set(out.parents):
+        raise InputError(f"--out {out} is inside the model or --from; name a folder beside them")
+    base = find_model(options.base) if options.base else model.base
+    with writing(out):
+        verify.require_verified(folder, "nothing is sealed", options.ledger)
+        receipt = vouched_receipt(source, model, base, options.by or getpass.getuser(), options.ledger)
+        require_free(out)
+        sign = signer_after(folder, options.ledger, out)
+
+        def write(stage: Path) -> Receipt:
+            with written_here(stage / "model") as copy:
+                copy.mkdir(exist_ok=True)
+                # A trainer leaves checkpoints and logs in folders beside the weights, and those may hold anything.
+                for name in (name for name in files_under(model.folder) if "/" not in name):
+                    copy_file(model.folder / name, copy / name)
+                write_vouched_card(copy, receipt)
+            receipt.seal(stage / "model", sign=sign)
+            return receipt
+
+        publish(out, write, sign)
+    return summary(out, read_receipt(out)) | {"model": str(out / "model"), "parent": str(folder)}

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 from privray.artifacts.releases import find_release
 from privray.data.cells import written_id
 from privray.data.pair_files import RICH_MESSAGES, Form
+from privray.data.pii import require_detector
 from privray.data.reader import ORIGIN, TIES_DROPPED
-from privray.data.scrub.pii import require_detector
-from privray.data.scrub.scrubbing import Scrubbed
+from privray.data.scrubbing import Scrubbed
 from privray.data.selection import PrivatePairs
 from privray.data.snapshot import MESSAGES
 from privray.data.turns import TOOLS, as_chat, response_chat, split_tools

@@ -1,15 +1,24 @@
 import gzip
 import json
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from privray.data.prompts import read_prompts
+from privray.data.prompts import store_prompts
 from privray.runtime.errors import InputError
 from tests.helpers import chat, real_data, write_jsonl
 
 TEXTS = ["Name a fruit", "Où est la gare ?", "12"]
+
+
+def read_prompts(location, limit):
+    with tempfile.TemporaryDirectory() as folder:
+        prompts = store_prompts(location, limit, Path(folder))
+        return SimpleNamespace(conversations=list(prompts.stretch()), skipped=prompts.skipped, digest=prompts.digest)
 
 
 def lines(rows):

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 import privray
 from privray.data.conversations import from_values
-from privray.data.pairs import SkipRow, Vote
+from privray.data.pairs import Reading, SkipRow, Vote
 from privray.data.rankings import from_ranking
-from privray.data.reading import Reading
 from privray.data.turns import pack_chat, response_chat
 from tests.helpers import chat, outcomes, read_jsonl, real_data, write_jsonl
 

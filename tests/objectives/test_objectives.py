@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from privray import InputError
-from privray.objectives import CORRECTIONS, OBJECTIVES, Outcomes, find_correction, find_objective, sft_loss
+from privray.objectives import CORRECTIONS, OBJECTIVES, Outcomes, find_correction, sft_loss
+from privray.training.kinds import POLICY
 
 MARGINS, EPSILONS, BETA = st.floats(-12, 12), st.floats(0.05, 8), 0.3
 every_objective = pytest.mark.parametrize("name", OBJECTIVES)
@@ -124,7 +125,7 @@ def test_only_an_objective_with_dpos_slope_says_that_it_has_it(name):
     assert has_it or not OBJECTIVES[name].has_dpo_slope
 
 
-@pytest.mark.parametrize("find", [find_objective, find_correction])
+@pytest.mark.parametrize("find", [POLICY.objective, find_correction])
 def test_an_unknown_name_is_an_error(find):
     with pytest.raises(InputError, match="'hinge'; choose from"):
         find("hinge")

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from privray.privacy.estimates import rank_thumbs
-from privray.training.thumbs import up_share
+from privray.privacy.estimates import rank_thumbs, up_share
 
 
 def draw(rng, count, flip_probability):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import privray
 from privray import InputError
-from privray.data.scrub.pii import Detector
-from privray.data.scrub.scrubbing import sign, similarity
+from privray.data.pii import Detector
+from privray.data.scrubbing import sign, similarity
 from tests.helpers import chat, numbered, outcomes, read_jsonl, swapped
 
 LONG = "The printer on the third floor jams when more than twenty pages are sent to it at once, and needs a restart."
@@ -24,7 +24,7 @@ def detector():
 
 @pytest.fixture
 def scrub(detector, monkeypatch):
-    monkeypatch.setattr("privray.data.scrub.scrubbing.Detector", lambda _: detector)
+    monkeypatch.setattr("privray.data.scrubbing.Detector", lambda _: detector)
     return privray.scrub
 
 

@@ -6,7 +6,7 @@ import pytest
 import privray
 from privray import BudgetError, InputError
 from privray.cli.printing import describe
-from privray.workflows.sweep import choices
+from privray.workflows.sweep import measures
 from privray.workflows.sweep import workflow as sweep
 from tests.api.result_types import typed_results  # noqa: F401
 from tests.helpers import HELD_OUT, SAMPLE, files_holding, read_jsonl, swapped, write_jsonl, write_prompts
@@ -127,9 +127,9 @@ def test_each_seeds_best_settings_stand_for_it_unless_choosing_would_cost_privac
         return point | {"validation": validation, "measured": {"x": rate + seed, "x_interval": [0, 10]}}
 
     runs = [run(m, r, s, 0.9 if r - 1 == s else 0.6) for m in ("rr", "dp-sgd") for r in (1, 2) for s in (0, 1)]
-    found = [(p["method"], p["learning_rate"], p["x"]) for p in choices.curve(runs, "measured")]
+    found = [(p["method"], p["learning_rate"], p["x"]) for p in measures.curve(runs, "measured")]
     assert found == [("rr", None, 2), ("dp-sgd", 1, 1.5), ("dp-sgd", 2, 2.5)]
-    assert choices.curve(runs, "measured")[0]["x_interval"] == pytest.approx([2 - 13.654, 2 + 13.654], abs=1e-3)
+    assert measures.curve(runs, "measured")[0]["x_interval"] == pytest.approx([2 - 13.654, 2 + 13.654], abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from privray.privacy.receipt import Receipt
 from privray.serving.models.gateway import Gateway
-from privray.serving.models.openai_replies import Json, Reply
-from privray.serving.models.openai_requests import ChatRequest, CompletionRequest, ScoreRequest, conversation
+from privray.serving.models.openai_format import ChatRequest, CompletionRequest, Json, Reply, ScoreRequest, conversation
 from privray.serving.web import ERRORS, READER, ApiError
 from privray.training.kinds import implicit_rewards
 

@@ -8,19 +8,17 @@ import numpy as np
 
 from privray.artifacts.publishing import private_questions
 from privray.artifacts.releases import Release, holds_pairs
-from privray.artifacts.rewards import LinearRewards, RewardRun
+from privray.artifacts.rewards import rewards_begun_with
 from privray.data.pair_files import part_files, read_part
 from privray.data.prompts import Prompts
 from privray.methods import encoder_or_usual
 from privray.privacy.receipt import read_receipt
-from privray.reward.basis import Basis, load_features
-from privray.reward.embedding import Embedder
+from privray.reward.basis import load_features
+from privray.reward.embedding import write_features
 from privray.reward.encoder import Describers, LinearScorer
 from privray.reward.fit import Rows, SumModel
 from privray.reward.linear import REWARDS, Rewards, StartScorer
-from privray.runtime.arrays import load_array
 from privray.runtime.console import say
-from privray.runtime.errors import InputError
 from privray.runtime.locations import locate, make_folder
 from privray.runtime.storage import is_occupied, staged
 from privray.workflows.align.options import AlignOptions
@@ -41,13 +39,8 @@ def open_judge(options: AlignOptions, out: Path, work: Path, scratch: Path) -> J
     """Open the reward that the run in `out` was paid for. For flipped votes, fit one and keep it in `work`."""
     receipt = read_receipt(out)
     signal = receipt.facts.signal.z if receipt.facts.signal else None
-    if named := receipt.facts.reward_model:
-        run = RewardRun.find(named.name)
-        if run is None or (run.model.revision, run.run.charge_id) != (named.revision, receipt.charge_id):
-            raise InputError(f"{named.name} is no longer the reward model that the run in {out} began with")
-        return Judge(run.scorer(), signal, run.weight_bytes)
-    if REWARDS in receipt.files:
-        rewards = LinearRewards.of(Release.open(out, REWARDS), options.encoder)
+    if receipt.facts.reward_model or REWARDS in receipt.files:
+        rewards = rewards_begun_with(out, options.encoder)
         return Judge(rewards.scorer(options.seed), 0.0 if receipt.facts.random_reward else signal, rewards.weight_bytes)
     models, folder = Describers.find(encoder_or_usual(options.encoder), options.prior), work / "reward"
     if not is_occupied(folder):
@@ -63,17 +56,13 @@ def _fit(release: Release, models: Describers, scratch: Path) -> tuple[Rewards, 
     say(f"Fitting a reward to the {release.count:,} released votes, with {models.encoder.name}.")
     rows, kept = np.arange(release.count), 1 - 2 * release.flip_probabilities()
     signs = np.array([-1.0 if won else 1.0 for part in part_files(release.pairs) for _, won in read_part(part)])
-    embedder = Embedder(models, models.default_features(), with_prompts=True, public=True)
-    embedded = partial(map, load_array, embedder.embed_rows(release.pairs, rows, scratch))
-    affordable, plain_count = min(float(kept @ kept), _MOST_DIRECTIONS), embedder.features.plain_count
-    basis = Basis.of(embedded, np.ones_like(rows), affordable, plain_count, is_thumbs=release.is_thumbs)
     with (scratch / "features").open("wb") as file:
-        basis.write_features(embedded, file)
+        basis = write_features(models, release.pairs, rows, min(float(kept @ kept), _MOST_DIRECTIONS), file)
     features = load_features(scratch / "features", basis.size)
     model = SumModel.of(features, Rows.of(rows, None), 0, release.flip_probability)
     total = (signs.astype(np.float32) @ features).astype(np.float64)
     signal = model.signal(total, has_constant=basis.has_constant)
-    return basis.rewards(model.weights(total, basis.blocks), embedder.features), signal
+    return basis.rewards(model.weights(total, basis.blocks), models.default_features()), signal
 
 
 def given_prompts(options: AlignOptions, charge_id: str | None, folder: Path) -> Prompts | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,11 +22,9 @@ from privray.models.sizing import ModelSize
 from privray.models.source import ModelSource
 from privray.models.tokenizing import PairEncoder, load_tokenizer
 from privray.objectives import Objective
-from privray.reward.basis import Basis
-from privray.reward.embedding import Embedder
+from privray.reward.embedding import write_features
 from privray.reward.encoder import Describers, Encoder
-from privray.reward.teacher import Described
-from privray.runtime.arrays import load_array
+from privray.reward.teacher import MOST_DIRECTIONS, Described
 from privray.runtime.console import is_log_shared, say, tell_owner
 from privray.runtime.errors import InputError
 from privray.runtime.home import owner_folder
@@ -40,9 +37,6 @@ from privray.workflows.align.choosing import encoder_at_hand
 from privray.workflows.align.options import AlignOptions
 from privray.workflows.align.splitting import split_rows
 from privray.workflows.align.step_size import Evidence, learning_rate
-
-# Every worker holds a square of the teacher's features for each fold.
-_TEACHERS_DIRECTIONS = 1024
 
 
 @dataclass(frozen=True)
@@ -195,14 +189,9 @@ def _described(options: AlignOptions, data: ReleasedVotes, rows: NDArray[np.int6
     if options.encoder is None or options.encoder == NO_ENCODER:
         return None
     models = Describers.find(options.encoder, options.prior)
-    embedder = Embedder(models, models.default_features(), with_prompts=True, public=True)
-    embedded = partial(map, load_array, embedder.embed_rows(data.pairs, rows, folder))
-    worth = float(np.square(1 - 2 * data.flips[rows]).sum())
-    basis = Basis.of(
-        embedded, np.ones(len(rows), np.int64), min(worth, _TEACHERS_DIRECTIONS), embedder.features.plain_count
-    )
+    affordable = min(float(np.square(1 - 2 * data.flips[rows]).sum()), MOST_DIRECTIONS)
     with (folder / "described").open("wb") as file:
-        basis.write_features(embedded, file)
+        basis = write_features(models, data.pairs, rows, affordable, file)
     return Described(folder / "described", basis.blocks)
 
 

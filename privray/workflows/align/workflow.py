@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -201,19 +202,20 @@ def _train_in_rounds(
         judge = rewarding.open_judge(options, out, out / rounds.ROUNDS, temporary)
         write_atomically(signal, json.dumps(judge.signal))
         prompts = rewarding.open_prompts(options, out, temporary / "prompts")
-
-        def train(plan: TrainingPlan) -> None:
-            if trainer:
-                trainer(plan)
-            elif plan.stages_left():
-                launch(plan, workers, temporary, out)
-
+        train = partial(_launch, workers, workspace, trainer)
         with _reporting(options, out, 0):
             rounds.Rounds(options, model, workers, judge, prompts, out, temporary, train).run()
     remove_folder(out / rounds.ROUNDS)
     facts = {"signal": json.loads(signal.read_bytes()) if signal.exists() else None}
     seal_run(out, options, model.source, {out / "model": len(read_metrics(out / "metrics.jsonl"))}, facts)
     _forget_training(workspace.state)
+
+
+def _launch(workers: Workers, workspace: Workspace, trainer: Trainer | None, plan: TrainingPlan) -> None:
+    if trainer:
+        trainer(plan)
+    elif plan.stages_left():
+        launch(plan, workers, workspace.scratch, workspace.out)
 
 
 def _reporting(options: AlignOptions, out: Path, steps: int) -> AbstractContextManager[None]:
@@ -241,10 +243,7 @@ def _train(
     )
     plan = make_plan(options, model, workers, data, out=out, state=state, scratch=temporary)
     with _reporting(options, out, sum(stage.steps for stage in plan.stages)):
-        if trainer:
-            trainer(plan)
-        elif plan.stages_left():
-            launch(plan, workers, temporary, out)
+        _launch(workers, workspace, trainer, plan)
     if not is_occupied(plan.stages[-1].output):
         # A silo trains a model that its coordinator publishes.
         return

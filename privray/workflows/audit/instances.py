@@ -16,6 +16,7 @@ from privray.mechanisms.dp_sgd.plan import DpSgdPlan
 from privray.privacy.coins import Coins
 from privray.privacy.estimates import middle_range, resampled
 from privray.privacy.receipt import Receipt, read_receipt
+from privray.reports.pages import save_findings
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
@@ -27,7 +28,6 @@ from privray.workflows.align.options import AlignOptions
 from privray.workflows.audit import trials
 from privray.workflows.audit.options import InstanceAuditOptions
 from privray.workflows.inputs import PrivateData, require_pairs
-from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.samples import read_sample
 from privray.workflows.model_config import slots_for
 

@@ -10,6 +10,7 @@ from privray.auditing import attacks
 from privray.evaluation.subjects import Trained
 from privray.privacy.guarantee import Unit
 from privray.privacy.receipt import read_receipt
+from privray.reports.pages import save_findings
 from privray.reward.linear import Rewards
 from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
@@ -17,7 +18,6 @@ from privray.runtime.locations import locate
 from privray.runtime.tasks import placed
 from privray.workflows.audit.options import MembershipAuditOptions
 from privray.workflows.inputs import require_pairs
-from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.samples import data_behind, read_both
 
 

@@ -30,18 +30,18 @@ from privray.methods.rules import Workspace
 from privray.privacy.coins import Coins
 from privray.privacy.guarantee import Guarantee, Unit, as_typed
 from privray.privacy.receipt import Cost, Receipt, has_receipt, read_receipt
+from privray.reports.pages import save_findings
 from privray.reward.encoder import Describers
 from privray.reward.linear import Rewards
 from privray.runtime.console import say
 from privray.runtime.errors import InputError
 from privray.runtime.home import scratch
-from privray.runtime.locations import is_s3, locate
+from privray.runtime.locations import as_place, locate
 from privray.runtime.tasks import placed
 from privray.workflows.align.options import AlignOptions, TrainingOptions
 from privray.workflows.audit import trials
 from privray.workflows.audit.options import VoteAuditOptions
 from privray.workflows.inputs import PrivateData, require_pairs
-from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.options import RewardOptions
 from privray.workflows.measuring.samples import data_behind, read_both, read_held_out, read_sample
 from privray.workflows.options import ReadingOptions, UnitOptions, flag
@@ -57,14 +57,13 @@ _TRAINING, _FITTING = {*TrainingOptions.model_fields, "model"} - {"method"}, set
 
 def run(options: VoteAuditOptions, coins: Coins | None = None) -> dict[str, Any]:
     """`coins` is for tests."""
-    first = options.target[0]
-    folder = locate(first) if "://" not in first or is_s3(first) else None
+    folder = as_place(options.target[0])
     with scratch() as temporary:
         if folder and has_receipt(folder):
             data, found = _of_run(folder, options, temporary, coins)
         else:
             if options.data:
-                raise InputError(f"--data is for a run, and {first} is not one")
+                raise InputError(f"--data is for a run, and {options.target[0]} is not one")
             data = PrivateData.open(options.target, options)
             found = _try(data, data.options, temporary, coins, with_memorization=True)
     broken = [name for name, attack in found.get("attacks", {}).items() if attack["disproves_claim"]]

@@ -10,21 +10,19 @@ from privray.artifacts.releases import PredictedRelease, SyntheticSet, find_rele
 from privray.data.pair_files import PAIRS
 from privray.evaluation import comparison, utility
 from privray.evaluation.comparison import Measured
-from privray.evaluation.conclusion import conclude
 from privray.evaluation.samples import Sample, all_of
 from privray.evaluation.subjects import Trained, rewards_of
 from privray.ledger.opening import open_ledger
 from privray.privacy.estimates import agreement
+from privray.reports.pages import save_findings
 from privray.reports.sign_off import before_and_after
 from privray.runtime.console import warn
 from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.home import new_owner_file, scratch
 from privray.runtime.storage import write_atomically
-from privray.workflows.evaluate.contests import contests
-from privray.workflows.evaluate.examples import example_answers, policies_of, public_prompts
+from privray.workflows.evaluate.answers import contests, example_answers, policies_of, public_prompts
 from privray.workflows.evaluate.runs import Run, open_runs, require_runs
 from privray.workflows.inputs import PrivateData, require_pairs
-from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.options import EvaluateOptions
 
 
@@ -58,20 +56,17 @@ def run(options: EvaluateOptions) -> dict[str, Any]:
     for row in (row for row in rows if row.label in judged):
         row.figures |= judged[row.label].figures
         row.outcomes |= judged.pop(row.label).outcomes
-    result = {
-        **{name: value for name, value in rows[0].figures.items() if not name.startswith(("perplexity", "likelihood"))},
-        "votes": ("synthetic" if isinstance(release, SyntheticSet | PredictedRelease) else "released")
-        if release
-        else "true"
-        if data.has_votes
-        else "none",
-    }
+    result = {name: own for name, own in rows[0].figures.items() if not name.startswith(("perplexity", "likelihood"))}
+    if release:
+        result["votes"] = "synthetic" if isinstance(release, SyntheticSet | PredictedRelease) else "released"
+    else:
+        result["votes"] = "true" if data.has_votes else "none"
     for row, one in zip(rows, runs, strict=True):
         row.figures |= one.description
     for row in judged.values():
         row.figures["role"] = "best-of"
     result |= comparison.side_by_side([*rows, *judged.values()], baseline)
-    result["conclusion"] = conclude(result["compared"], result["differences"], result["votes"])
+    result["conclusion"] = comparison.conclude(result["compared"], result["differences"], result["votes"])
     if shown:
         result["shareable_page"] = _share(runs, shown)
     return save_findings("evaluate", result, page_only={"samples": samples}, data=data.locations)

@@ -37,7 +37,7 @@ def _cost(options: PlanOptions, mechanism: Any) -> dict[str, Any]:
     if options.account is None:
         return cost
     # Importing the ledger is slow, and most plans need none.
-    from privray.workflows.budget.accounts import runs_left
+    from privray.workflows.budget import runs_left
 
     return cost | {"runs_left": runs_left(options.ledger, options.account, mechanism)}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from privray.artifacts.lineage import require_own_base
 from privray.generation.protocols import choose_engine
 from privray.ledger.history import now
 from privray.models.source import ADAPTER_CONFIG, ModelSource, find_model
@@ -16,7 +17,6 @@ from privray.runtime.locations import locate
 from privray.runtime.placement import size_replicas
 from privray.serving.catalogue import EngineSpec, Placed, ServedModel, Weights
 from privray.workflows import verify
-from privray.workflows.command_options import VerifyOptions
 from privray.workflows.serve.options import ServeOptions
 
 
@@ -63,19 +63,13 @@ def _check(location: str, options: ServeOptions) -> Servable:
             cure = "--public-key asks for one" if options.public_key else "add --allow-non-private to serve it"
             raise InputError(f"{location} has no receipt, so nothing says that it is private; {cure}")
         return Servable(source, None, None, "it has no receipt to name a reference")
-    verified = verify.run(VerifyOptions.parse(folder=str(folder), ledger=options.ledger, public_key=options.public_key))
-    if problems := verified["problems"]:
-        raise InputError(f"{location} fails `privray verify`, so it is not served: {problems[0]}")
-    if erasures := verified["warnings"]:
+    if erasures := verify.require_verified(folder, "it is not served", options.ledger, options.public_key):
         raise InputError(f"{location} is not served. {erasures[0]}")
     receipt = read_receipt(folder)
     if not receipt.is_private and not options.allow_non_private:
         raise InputError(f"{location} is not private, or comes from a model that is not; add --allow-non-private")
     document = json.loads((folder / RECEIPT).read_bytes())
-    # The receipt covers an adapter's files, and knows the weights under it only by their revision.
-    base = receipt.base_model
-    if source.base and base and find_model(base.name, base.revision).weights.revision != source.base.revision:
-        raise InputError(f"{location} names other base weights than it was trained on")
+    require_own_base(source, receipt, location)
     try:
         return Servable(source, document, _reference(folder, receipt), None)
     except InputError as error:

@@ -13,9 +13,9 @@ from privray.evaluation.samples import Sample
 from privray.methods import Votes
 from privray.models.source import find_model, require_model
 from privray.privacy.receipt import read_receipt
-from privray.reports.pages import write_findings
+from privray.reports.pages import save_findings, write_findings
 from privray.runtime.console import hushed, say, warn
-from privray.runtime.errors import BudgetError, InputError, PrivRayError
+from privray.runtime.errors import BudgetError, InputError, PrivRayError, require_readable
 from privray.runtime.home import claim, scratch
 from privray.runtime.locations import locate
 from privray.runtime.process import CPU_ALLOCATOR
@@ -26,16 +26,14 @@ from privray.training.sinks import require_sinks
 from privray.training.verdict import DAMAGED
 from privray.workflows.align import workflow as align
 from privray.workflows.inputs import PrivateData, open_input, require_pairs
-from privray.workflows.measuring.findings import save_findings
 from privray.workflows.measuring.judging import dependence
 from privray.workflows.measuring.options import JudgingOptions
 from privray.workflows.model_config import slots_for
 from privray.workflows.options import FREE_ON_RESUME, flag
 from privray.workflows.release import workflow as release
-from privray.workflows.sweep import choices
 from privray.workflows.sweep.budget import free_sources, require_budget
 from privray.workflows.sweep.grid import Grid, Run
-from privray.workflows.sweep.measures import Measures
+from privray.workflows.sweep.measures import Measures, best_on_each_release, curve
 from privray.workflows.sweep.options import SweepOptions
 from privray.workflows.synth import workflow as synth
 from privray.workflows.synth.options import SynthOptions
@@ -111,7 +109,7 @@ def run(options: SweepOptions) -> dict[str, Any]:
         return public
     private = {
         "runs": runs,
-        "measured": choices.curve(runs, "measured"),
+        "measured": curve(runs, "measured"),
         "judge": options.judge,
         "against": against,
         "no_evidence_because": dependence(options, [read_receipt(locate(one["out"])) for one in runs]),
@@ -121,8 +119,7 @@ def run(options: SweepOptions) -> dict[str, Any]:
 
 def read_sweep(folder: Path) -> dict[str, Any]:
     record = json.loads((folder / SWEEP).read_bytes())
-    if record["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{folder / SWEEP} has format version {record['format_version']}; upgrade PrivRay to read it")
+    require_readable(folder / SWEEP, record["format_version"], FORMAT_VERSION)
     return record
 
 
@@ -190,7 +187,7 @@ def _train(run: Run, measures: Measures | None) -> dict[str, Any]:
 
 def _findings(runs: list[dict[str, Any]], out: Path) -> dict[str, Any]:
     problems = [f"{run['name']} failed: {run['error']}" for run in runs if run["error"]]
-    best = choices.best_on_each_release(runs)
+    best = best_on_each_release(runs)
     problems += [
         f"{run['name']} is damaged, and so is every other run on its release"
         for run in best
@@ -201,6 +198,6 @@ def _findings(runs: list[dict[str, Any]], out: Path) -> dict[str, Any]:
         "problems": problems,
         "runs": runs,
         "best": best,
-        "curve": choices.curve(runs, "validation"),
+        "curve": curve(runs, "validation"),
         "report": str(out / "report.html"),
     }

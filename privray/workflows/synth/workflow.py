@@ -11,7 +11,7 @@ from privray.artifacts.charging import writing
 from privray.artifacts.erasure import require_nobody_forgotten
 from privray.artifacts.publishing import private_questions, publish, signer_after
 from privray.artifacts.releases import Release, summary
-from privray.artifacts.rewards import LinearRewards, PaidRewards, RewardRun
+from privray.artifacts.rewards import LinearRewards, RewardRun, rewards_begun_with
 from privray.artifacts.specs import record_reuse
 from privray.data.prompts import Prompts, prompt_files
 from privray.methods.dpprefsyn import DpPrefSyn
@@ -51,14 +51,13 @@ def run(options: SynthOptions, coins: Coins | None = None) -> dict[str, Any]:
             else:
                 say(f"Going on with the job in {out}, whose rewards are paid for.")
                 require_nobody_forgotten(f"the job in {out}", [read_receipt(out)], options.ledger)
-                rewards = _rewards_of(out, options)
-                Generation.check(options, read_public(options.prompts, options.max_prompts, temporary)).run(
-                    out, rewards
-                )
+                rewards = rewards_begun_with(out, options.encoder, options.data[0])
+                prompts = read_public(options.prompts, options.max_prompts, temporary)
+                Generation.check(options, prompts).run(out, rewards)
         else:
             require_free(out)
             generation = _begin(options, workspace)
-            generation.run(out, _rewards_of(out, generation.options))
+            generation.run(out, rewards_begun_with(out, generation.options.encoder, generation.options.data[0]))
         remove_folder(out / SHARDS)
     receipt = read_receipt(out)
     return (
@@ -66,16 +65,6 @@ def run(options: SynthOptions, coins: Coins | None = None) -> dict[str, Any]:
         | as_outcome(hopeless_because(receipt))
         | {"report": str(out / "report.html"), **(receipt.facts.synthesis or {})}
     )
-
-
-def _rewards_of(out: Path, options: SynthOptions) -> PaidRewards:
-    """Open the rewards that the receipt in `out` names. Linear ones are in `out`, and a model stays where it is."""
-    if (named := read_receipt(out).facts.reward_model) is None:
-        return LinearRewards.of(Release.open(out, REWARDS), options.encoder)
-    run = RewardRun.find(options.data[0])
-    if run is None or (run.model.revision, run.run.charge_id) != (named.revision, read_receipt(out).charge_id):
-        raise InputError(f"{options.data[0]} is no longer the reward model that the job in {out} began with")
-    return run
 
 
 def _begin(options: SynthOptions, workspace: Workspace) -> Generation:

@@ -11,7 +11,7 @@ from privray.ledger.opening import open_ledger
 from privray.privacy.accounting import events_of
 from privray.runtime.errors import InputError
 from privray.runtime.storage import write_atomically
-from privray.workflows.budget.options import (
+from privray.workflows.command_options import (
     AccountOptions,
     ChargeOptions,
     HistoryOptions,

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from privray.data.pair_files import PAIRS, metadata, part_files, read_parquet, read_part, write_pairs
 from privray.data.pairs import Comparison
-from privray.data.scrub.pii import Detector
+from privray.data.pii import Detector
 from privray.data.selection import PrivatePairs
 from privray.data.turns import TOOLS, as_json, map_strings, map_text, restored
 from privray.runtime.arrays import load_array, save_array

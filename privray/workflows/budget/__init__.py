@@ -1,1 +1,0 @@
-"""`privray budget` and `privray token`: the ledger's accounts, and who may use them."""
