@@ -65,7 +65,7 @@ def test_ray_data_shards_public_prompts_and_actors_generate_and_score(
     refuse_here(monkeypatch, prompts, "_read")
     refuse_here(monkeypatch, prompts.Stretch, "__iter__")
     given = {"prompts": write_prompts(tmp_path / "prompts.txt", 30), "generator": server.url, "encoder": tiny_encoder}
-    result = privray.synth(HELD_OUT, epsilon=8, max_actors=1, out=tmp_path / "set", **given)
+    result = privray.synth(HELD_OUT, epsilon=12, max_actors=1, out=tmp_path / "set", **given)
     assert result["prompts"] == 30 and result["pairs"] > 20
     assert "MapBatches(run_shard)" in plans[0]
     assert "MapBatches(GeneratorActor)" in plans[-1] and "MapBatches(ScorerActor)" in plans[-1]
@@ -102,7 +102,7 @@ def test_ray_train_runs_fsdp_and_restarts_a_lost_worker_without_repeating_a_step
 ):
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     monkeypatch.setattr(on_ray, "_work", _noting_its_model)
-    options = {"model": tiny_model, "epsilon": 8, "max_steps": 5, "checkpoint_every": 1, "workers": 2}
+    options = {"model": tiny_model, "epsilon": 12, "max_steps": 5, "checkpoint_every": 1, "workers": 2}
     result = privray.align(HELD_OUT, method=method, out=tmp_path / "run", **options)
     for rank in (0, 1):
         notes = np.loadtxt(tmp_path / f"rank-{rank}", str)

@@ -1,5 +1,6 @@
 """Rehearse a two-layer model through the whole loop in every way, and print the figures as JSON for the tests."""
 
+import gc
 import json
 import sys
 import traceback
@@ -8,6 +9,8 @@ from benchmarks.rehearsal.runs import Case, rehearse
 
 
 def main() -> None:
+    # Each case collects garbage several times, and would walk through all of torch.
+    gc.freeze()
     found = {}
     for name, case in json.loads(sys.argv[1]).items():
         try:

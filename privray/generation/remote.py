@@ -121,7 +121,13 @@ class Endpoint:
 
 @cache
 def _client(url: str, key: str, retries: int) -> openai.OpenAI:
-    return openai.OpenAI(base_url=url, api_key=key, max_retries=retries)
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=retries, http_client=_connections())
+
+
+@cache
+def _connections() -> openai.DefaultHttpxClient:
+    """All clients share one pool, since each would read the system's certificates anew."""
+    return openai.DefaultHttpxClient()
 
 
 def as_messages(prompt: Conversation) -> list[dict[str, str]]:

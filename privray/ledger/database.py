@@ -13,7 +13,8 @@ from privray.ledger import migrations, tables
 from privray.runtime.console import say
 from privray.runtime.errors import InputError, PrivRayError, first_line
 
-_PATIENCE_SECONDS = 60
+_SILENT_SECONDS, _PATIENCE_SECONDS = 2, 60
+_LOCKED = "Another process has locked the ledger."
 
 
 class Database:
@@ -40,7 +41,7 @@ class Database:
             _take_lock(db, write=write)
             if write:
                 # A later release may have upgraded the ledger since this process opened it.
-                _require_known(migrations.take_turn(db))
+                _require_known(_take_turn(db))
             yield db
 
     @contextmanager
@@ -66,11 +67,21 @@ def _take_lock(db: sql.Connection, *, write: bool) -> None:
             except OperationalError as error:
                 if "locked" not in str(error.orig) or seconds == _PATIENCE_SECONDS:
                     raise
-                if seconds == 2:
-                    say(f"Another process has locked the ledger. Waiting for up to {_PATIENCE_SECONDS} s.")
+                if seconds == _SILENT_SECONDS:
+                    say(f"{_LOCKED} Waiting for up to {_PATIENCE_SECONDS} s.")
     finally:
         if not db.invalidated:
             db.exec_driver_sql(f"PRAGMA busy_timeout = {1000 * _PATIENCE_SECONDS}")
+
+
+def _take_turn(db: sql.Connection) -> int:
+    """PostgreSQL makes a writer wait here, in silence, for as long as another holds the ledger."""
+    notice = threading.Timer(_SILENT_SECONDS, say, [f"{_LOCKED} Waiting for it."])
+    notice.start()
+    try:
+        return migrations.take_turn(db)
+    finally:
+        notice.cancel()
 
 
 def _require_known(version: int) -> None:

@@ -68,17 +68,24 @@ def _histogram(series: dict[str, NDArray[Any]], label: str, stacked: bool) -> st
     return as_svg(axes)
 
 
-def new_axes(label: str = "step", whole_numbers: bool = True, height: float = 2.7) -> Axes:
-    axes = Figure(figsize=(4.6, height), layout="constrained").subplots()
+def new_axes(label: str = "step", whole_numbers: bool = True, height: float = 2.7, layout: Any = "constrained") -> Axes:
+    axes = Figure(figsize=(4.6, height), layout=layout).subplots()
     axes.set_xlabel(label)
     if whole_numbers:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return axes
 
 
+def _step_axes() -> Axes:
+    """Every run ends by drawing several of these, and fitting the margins to the labels would double that wait."""
+    axes = new_axes(layout=None)
+    axes.set_position((0.16, 0.17, 0.81, 0.75))
+    return axes
+
+
 def _curve(rows: list[dict[str, Any]], name: str, smooth: bool = True) -> str:
     steps, values = (np.array([row[key] for row in rows]) for key in ("step", name))
-    axes, window, stride = new_axes(), len(rows) // 10 if smooth else 0, 1 + len(rows) // 1000
+    axes, window, stride = _step_axes(), len(rows) // 10 if smooth else 0, 1 + len(rows) // 1000
     marker = "o" if len(rows) < 10 else None
     axes.plot(steps[::stride], values[::stride], color=_INK, alpha=0.25 if window > 1 else 1, marker=marker)
     if window > 1:
@@ -89,7 +96,7 @@ def _curve(rows: list[dict[str, Any]], name: str, smooth: bool = True) -> str:
 
 
 def _with_intervals(rows: list[dict[str, Any]], name: str, chance: float) -> str:
-    axes, values = new_axes(), np.array([row[name] for row in rows])
+    axes, values = _step_axes(), np.array([row[name] for row in rows])
     bounds = np.array([row[f"{name}_interval"] or [row[name]] * 2 for row in rows]).T
     axes.axhline(chance, color="#777", linestyle="--", linewidth=1)
     axes.errorbar([row["step"] for row in rows], values, np.abs(bounds - values), color=_INK, marker="o", capsize=3)

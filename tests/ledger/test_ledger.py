@@ -1,5 +1,6 @@
 import csv
 import errno
+import select
 import shutil
 import signal
 import sqlite3
@@ -20,6 +21,7 @@ from hypothesis import strategies as st
 
 import privray
 from privray import BudgetError, InputError, PrivRayError
+from privray.ledger.database import Database
 from privray.ledger.datasets import Contents
 from privray.ledger.store import Ledger
 from privray.privacy.guarantee import Guarantee, Unit
@@ -282,6 +284,17 @@ def test_a_locked_ledger_says_so_and_yields_to_ctrl_c(tmp_path):
             assert "locked the ledger" in waiting.stderr.readline()
             waiting.send_signal(signal.SIGINT)
             assert "interrupted" in waiting.communicate(timeout=30)[1]
+
+
+@pytest.mark.parametrize("location", ["postgres"], indirect=True)
+def test_a_locked_postgres_ledger_says_so_and_then_goes_on(location):
+    privray.budget.create("a", unit="vote", epsilon=1, ledger=location)
+    words = command("budget", "create", "b", "--unit", "vote", "--epsilon", 1, "--ledger", location)
+    with Database(location, create=False, pooled=False).transaction(write=True):
+        waiting = subprocess.Popen(words, stderr=subprocess.PIPE, text=True)
+        select.select([waiting.stderr], [], [], 60)
+        is_waiting = waiting.poll() is None
+    assert "locked the ledger" in waiting.communicate(timeout=60)[1] and is_waiting and waiting.returncode == 0
 
 
 def test_a_history_that_did_not_fit_on_the_disk_can_be_written_again(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from tests.helpers import HELD_OUT, SAMPLE, align_with, as_thumbs, read_jsonl, w
 pytestmark = pytest.mark.usefixtures("without_ray")
 METHODS = [
     *({"method": "privdpo", "epsilon": 2, "loss": name} for name in CORRECTIONS),
-    {"method": "dp-sgd", "epsilon": 8, "max_steps": 8, "batch_size": 100},
+    {"method": "dp-sgd", "epsilon": 12, "max_steps": 8, "batch_size": 100},
     {"method": "dpo"},
 ]
 

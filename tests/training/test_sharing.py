@@ -54,7 +54,8 @@ def test_a_bf16_gemma_has_its_own_float32_reference(tmp_path, without_ray, monke
 
 def test_the_memory_estimate_counts_the_padded_paths_logits():
     def for_more_tokens(kind):
-        size = ModelSize.of(AutoConfig.for_model(kind, vocab_size=250_000, **tiny.CONFIGS["alibi"][1]))
+        sizes = tiny.CONFIGS["alibi"][1] | {"vocab_size": 250_000, "intermediate_size": 128}
+        size = ModelSize.of(AutoConfig.for_model(kind, **sizes))
         return size.to_train(PassShape(1, 0, 2, 2048), True) - size.to_train(PassShape(1, 0, 2, 1024), True)
 
-    assert for_more_tokens("bloom") > 1024 * 250_000 * (2 + 4) > 10 * for_more_tokens("llama")
+    assert for_more_tokens("bloom") > 1024 * 250_000 * (2 + 4) > 100 * for_more_tokens("llama")

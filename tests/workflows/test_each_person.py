@@ -157,7 +157,7 @@ def test_on_another_named_account_the_same_ids_are_other_people(tmp_path):
 
 def test_dp_sgd_protects_people_too_and_dpo_keeps_every_row(tiny_model, without_ray, tmp_path):
     options = {"model": tiny_model, "max_steps": 1, "batch_size": 4}
-    found = privray.align(voted(30, 2), method="dp-sgd", epsilon=8, out=tmp_path / "a", **options)
+    found = privray.align(voted(30, 2), method="dp-sgd", epsilon=12, out=tmp_path / "a", **options)
     assert (found["unit"], found["parameters"]["records"]) == ("annotator-records", 30)
     assert privray.align(voted(30, 2), method="dpo", out=tmp_path / "b", **options)["pairs"] == 60
     with pytest.raises(privray.InputError, match="only 3 people"):

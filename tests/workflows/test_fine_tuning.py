@@ -86,9 +86,9 @@ def test_the_loss_and_its_gradient_are_trls(tiny_model, tmp_path):
 
 
 def test_a_private_run_learns_is_audited_and_starts_a_later_one(tiny_model, tmp_path):
-    privray.budget.create("team", unit="annotator-records", epsilon=10, delta=1e-4)
+    privray.budget.create("team", unit="annotator-records", epsilon=13, delta=1e-4)
     rows = [row | {"user_id": n // 2} for n, row in enumerate(chats(240))]
-    options = {"epsilon": 8, "account": "team", "max_steps": 12, "batch_size": 24, "max_length": 64}
+    options = {"epsilon": 12, "account": "team", "max_steps": 12, "batch_size": 24, "max_length": 64}
     file = write_jsonl(tmp_path / "a.jsonl", rows)
     run = privray.align(file, model=tiny_model, objective="sft", out=tmp_path / "run", **options)
     assert (run["mechanism"], run["unit"], run["parameters"]["records"]) == ("dp-sgd", "annotator-records", 120)
@@ -102,6 +102,6 @@ def test_a_private_run_learns_is_audited_and_starts_a_later_one(tiny_model, tmp_
     assert set(attacks) == {"loss", "reference"} and all(math.isfinite(one["auc"]) for one in attacks.values())
 
     votes = [row | {"user_id": n} for n, row in enumerate(sentences(60, seed=2))]
-    options |= {"epsilon": 2, "max_steps": 1, "protect": "person"}
+    options |= {"epsilon": 1, "max_steps": 1, "protect": "person"}
     later = privray.align(votes, model=run["out"], method="dp-sgd", out=tmp_path / "later", **options)
-    assert [total["epsilon"] for total in later["totals"]] == [10] and spent() == 10
+    assert [total["epsilon"] for total in later["totals"]] == [13] and spent() == 13

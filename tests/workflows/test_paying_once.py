@@ -187,7 +187,7 @@ def capped(request, tiny_encoder, tiny_model, without_ray, tmp_path):
     privray.budget.create("capped", unit="record" if method == "dp-sgd" else "vote", epsilon=1, delta=1e-5)
     options = {"method": method, "epsilon": 1, "account": "capped", "out": tmp_path / "first"}
     if method == "dp-sgd":
-        privray.align(rows, model=tiny_model, max_steps=1, batch_size=2, **options)
+        privray.align(rows, model=tiny_model, max_steps=1, batch_size=100, **options)
     else:
         privray.release(rows, **options, **{"encoder": tiny_encoder} if method == "central" else {})
     return rows
@@ -241,7 +241,7 @@ def test_a_delta_that_could_publish_someone_is_refused(method, tiny_encoder, tin
 
 
 def test_a_dp_sgd_run_in_bf16_that_packed_its_pairs_fails_verify(tiny_model, without_ray, tmp_path, monkeypatch):
-    options = {"model": tiny_model, "method": "dp-sgd", "epsilon": 8, "max_steps": 1, "precision": "bf16"}
+    options = {"model": tiny_model, "method": "dp-sgd", "epsilon": 1, "max_steps": 1, "precision": "bf16"}
     privray.align(numbered(30), out=tmp_path / "new", **options)
     # Earlier releases charged such a run without these notes.
     monkeypatch.setattr("privray.methods.dp_sgd.DpSgd.notes", lambda _, plan, pairs: (Facts(), plan.not_protected()))
