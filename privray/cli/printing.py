@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from privray.privacy.facts import Facts
-from privray.reports.findings import TABLES, figure, tables
+from privray.reports.findings import TABLES, Result, figure, tables
 from privray.reports.findings import cost as _cost
 from privray.runtime.console import harmless
 
 
-def forecast_lines(result: dict[str, Any]) -> Iterator[str]:
+def forecast_lines(result: Result) -> Iterator[str]:
     found = result["forecast"]
     people = f", from {result['annotators']:,} annotators" if result["annotators"] else ""
     yield f"Forecast for {result['rows']:,} votes{people}."
@@ -27,9 +27,6 @@ def forecast_lines(result: dict[str, Any]) -> Iterator[str]:
         yield f"  ε = {row['epsilon']:<13g}{flipped:<25}{central:<25}{row['choose']}"
     yield "Figures from true votes are not private and were not charged: they are for the data's owner."
     yield f"Saved in the owner's folder: {result['saved']}"
-
-
-Result = dict[str, Any]
 
 
 def describe(command: str, result: Result) -> str:

@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from privray.data.cells import Row, field, is_blank, items, structured
 from privray.data.conversations import prompt_turns, with_system
 from privray.data.files.places import NOT_UTF8, bad_row, guarded_listing, listing
+from privray.data.files.rows import read_rows
 from privray.data.files.sources import Shard, absolute, find_files, split, text_file
 from privray.data.identity import QUESTION, question_keys
 from privray.data.pairs import BROKEN_UNICODE, EMPTY_PROMPT, Conversation, RowError, Skip, SkipRow
-from privray.data.rows import read_rows
 from privray.data.shapes import alpaca_prompt
 from privray.data.turns import CALLS, as_chat
 from privray.runtime.errors import InputError

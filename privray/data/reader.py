@@ -13,13 +13,13 @@ from privray.data.columns import NO_PROMPT, Paths, mapped_shape, normal_path, pa
 from privray.data.exports import Export, export_of
 from privray.data.files.limits import MAX_FROM_ONE_ROW, TOO_DEEP, TOO_MUCH_FROM_ONE_ROW
 from privray.data.files.places import Place, UnknownColumnsError, bad_row, guarded_listing, listing
+from privray.data.files.rows import read_rows
 from privray.data.files.sources import Shard
 from privray.data.identity import Alias, Forgotten, alias_of
 from privray.data.marks import trimmed
 from privray.data.messages import is_given
 from privray.data.pairs import NO_VOTE, Comparison, Outcome, Reading, RowError, Skip, SkipRow
 from privray.data.rankings import TOO_FEW_RATED
-from privray.data.rows import read_rows
 from privray.data.shapes import HH, IMPLICIT, Shape, nearest_shape, refine, shape_of
 from privray.data.voters import KeyColumns, find_key_columns, holds_a_name, is_missing, names_a_person
 from privray.data.votes import parse_vote_values

@@ -9,9 +9,9 @@ from typing import Any
 
 from privray.data.cells import Row, is_unrated, label, normal_name, structured
 from privray.data.files.places import is_like_a_name, listing
+from privray.data.files.rows import read_rows
 from privray.data.files.sources import Shard
 from privray.data.reader import holds_prose
-from privray.data.rows import read_rows
 from privray.runtime.errors import InputError
 
 _ROWS = 200

@@ -112,13 +112,13 @@ def _evaluate(result: Result) -> Iterator[Table]:
         label,
         (*_AGREEMENT, "likelihood_accuracy", "reward_auc", "likelihood_auc", "loss", "loss_change"),
     )
-    note = "On every response. A perplexity far above the base's is a sign of damage."
-    for title, names in (
-        ("Perplexity", ("perplexity", "perplexity_ratio")),
-        ("Drift from the reference", ("drift", "chosen_log_ratio", "rejected_log_ratio")),
+    damage = "On every response. A perplexity far above the base's is a sign of damage."
+    for title, names, note in (
+        ("Perplexity", ("perplexity", "perplexity_ratio"), damage),
+        ("Drift from the reference", ("drift", "chosen_log_ratio", "rejected_log_ratio"), ""),
     ):
         own = [row for row in rows or [result] if names[0] in row]
-        yield _across(title, own, label, names, note=note * (names[0] == "perplexity"))
+        yield _across(title, own, label, names, note=note)
     cells = [
         [one["label"], one["minus"], FIGURES[one["measure"]][0], figure(one, "difference", "+.1%"), _verdict(one)]
         for one in result.get("differences", [])

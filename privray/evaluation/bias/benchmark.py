@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from privray.data.cells import Row, is_blank, text
 from privray.data.files.places import bad_row, listing
+from privray.data.files.rows import read_rows
 from privray.data.files.sources import Shard, absolute, find_files
 from privray.data.pairs import RowError
-from privray.data.rows import read_rows
 from privray.models.source import ModelSource
 from privray.privacy.estimates import middle_range, resampled
 from privray.runtime.errors import InputError
