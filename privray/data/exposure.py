@@ -4,6 +4,7 @@ Each way singles out one response of a pair, and none looks at a vote, so its co
 Whether the response that is singled out is the winner only the owner can tell, with `inspect`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,7 @@ WAYS = {
 # Each way happens by chance in a row or two of clean data, where it says nothing. These counts do not, and a leak
 # is no smaller for being in a large file.
 _FEW, _SEVERAL, _MANY = 3, 5, 10
+_PARTS = 4
 
 
 def receipt_limits(facts: Facts) -> list[str]:
@@ -146,7 +148,7 @@ def _one_against_many(prompts: Keys, candidates: Keys, pairs: Keys) -> Mask:
 
 def _stock_responses(prompts: Keys, responses: NDArray[np.uint32]) -> Mask:
     """Mark each response that answers several prompts, where its opponent answers far fewer."""
-    uses = _distinct_in(responses, np.column_stack([prompts, prompts]))
+    uses = _distinct_in(responses, prompts[:, None])
     return (uses >= _SEVERAL) & ((uses[:, ::-1] < _SEVERAL) | (uses >= _SEVERAL * uses[:, ::-1]))
 
 
@@ -171,17 +173,28 @@ def _stray(marks: NDArray[np.uint16], responses: NDArray[np.uint32]) -> Mask:
     return sides
 
 
-def _occurrences(values: NDArray[Any]) -> NDArray[np.int64]:
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return counts[places].reshape(values.shape)
+def _occurrences(values: NDArray[Any]) -> NDArray[np.int32]:
+    counts = np.empty(values.shape, np.int32)
+    for part in _parts(values):
+        _, places, found = np.unique(values[part], return_inverse=True, return_counts=True)
+        counts[part] = found[places]
+    return counts
 
 
 def _distinct_in(groups: NDArray[Any], members: NDArray[Any]) -> NDArray[np.int32]:
     """For each entry, count the distinct members of its group."""
-    in_order, counts = np.sort(groups, axis=None), np.ones(groups.shape, np.int32)
-    # Most groups have one entry, and are spared the rest.
-    is_shared = is_among(groups, in_order[1:][in_order[1:] == in_order[:-1]])
-    places = np.unique(groups[is_shared], return_inverse=True)[1]
-    firsts = np.unique(joint_keys(places, members[is_shared]), return_index=True)[1]
-    counts[is_shared] = np.bincount(places[firsts])[places]
+    counts, members = np.ones(groups.shape, np.int32), np.broadcast_to(members, groups.shape)
+    for part in _parts(groups):
+        in_order = np.sort(own := groups[part])
+        # Most groups have one entry, and are spared the rest.
+        part[part.copy()] = is_among(own, in_order[1:][in_order[1:] == in_order[:-1]])
+        places = np.unique(groups[part], return_inverse=True)[1]
+        firsts = np.unique(joint_keys(places, members[part]), return_index=True)[1]
+        counts[part] = np.bincount(places[firsts])[places]
     return counts
+
+
+def _parts(hashes: NDArray[Any]) -> Iterator[Mask]:
+    """Split entries so that equal ones stay together. Counting all at once would take 50 bytes for each."""
+    last_bits = hashes.astype(np.uint8) % _PARTS
+    return (last_bits == number for number in range(_PARTS))

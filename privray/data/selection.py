@@ -69,15 +69,18 @@ class TellingText:
 
     @cached_property
     def quotes(self) -> NDArray[Any]:
-        return np.concatenate([self.snapshot.quotes, self.snapshot.find(self.history.needles)])
+        of_released = self.snapshot.find(self.history.needles)
+        return np.concatenate([self.snapshot.quotes, of_released]) if len(of_released) else self.snapshot.quotes
 
     def quoting_rows(self, quotes: NDArray[Any]) -> Mask:
         """Mark the rows whose prompt quotes a response that is here, or was released."""
         rows = np.zeros(len(self.snapshot.index), np.bool_)
         if len(quotes):
-            exchanges = [own.ravel() for own in (self.snapshot.index["exchanges"], self.history.exchanges)]
-            needles = [needle_keys(own.needles) for own in (self.snapshot, self.history)]
-            rows[quotes["position"][is_among(quotes["key"], np.concatenate(exchanges + needles))]] = True
+            # The kinds of key take turns, since each has two for every row, and is copied to be sorted.
+            for exchanges in (self.snapshot.index["exchanges"], self.history.exchanges):
+                rows[quotes["position"][is_among(quotes["key"], exchanges)]] = True
+            for needles in (self.snapshot.needles, self.history.needles):
+                rows[quotes["position"][is_among(quotes["key"], needle_keys(needles))]] = True
         return rows
 
 
