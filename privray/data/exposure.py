@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from privray.data.snapshot import ENDS_THE_QUESTION, IS_LONG, Keys, Mask, Snapshot, is_among, joint_keys
 from privray.privacy.facts import Facts
 
+Checksums = NDArray[np.uint32]
+
 QUOTED, _ONE_AGAINST_MANY, _UNPAIRED = "quoted", "one_against_many", "unpaired"
 
 # What each way's rows have in common.
@@ -66,7 +68,7 @@ class Patterns:
     @staticmethod
     def of(snapshot: Snapshot) -> "Patterns":
         traits, pairs = snapshot.traits, snapshot.keys["text"]
-        prompts, responses = traits["prompt"].astype(np.uint64), traits["responses"]
+        prompts, responses = traits["prompt"], traits["responses"]
         if snapshot.is_thumbs:
             # The other ways set one response against the other, and a thumb has no other.
             voters = joint_keys(prompts, snapshot.keys["person"])
@@ -127,12 +129,13 @@ def _in_own_prompt(echo: NDArray[np.uint8]) -> Mask:
     )
 
 
-def _one_against_many(prompts: Keys, candidates: Keys, pairs: Keys) -> Mask:
+def _one_against_many(prompts: Checksums, candidates: Keys, pairs: Keys) -> Mask:
     """Mark each response that meets several others, none of which meets a third."""
     sides = np.zeros(candidates.shape, np.bool_)
     rows = np.flatnonzero(_occurrences(prompts) > 1)
-    _, firsts, places = np.unique(pairs[rows], return_index=True, return_inverse=True)
-    prompts, candidates = prompts[rows[firsts]], candidates[rows[firsts]]
+    firsts, places = np.unique(pairs[rows], return_index=True, return_inverse=True)[1:]
+    firsts = rows[firsts]
+    prompts, candidates = prompts[firsts], candidates[firsts]
 
     opponents = _occurrences(candidates)
     is_hub = (opponents > 1) & ~is_among(candidates, candidates[opponents[:, ::-1] > 1])
@@ -146,13 +149,13 @@ def _one_against_many(prompts: Keys, candidates: Keys, pairs: Keys) -> Mask:
     return sides
 
 
-def _stock_responses(prompts: Keys, responses: NDArray[np.uint32]) -> Mask:
+def _stock_responses(prompts: Checksums, responses: Checksums) -> Mask:
     """Mark each response that answers several prompts, where its opponent answers far fewer."""
     uses = _distinct_in(responses, prompts[:, None])
     return (uses >= _SEVERAL) & ((uses[:, ::-1] < _SEVERAL) | (uses >= _SEVERAL * uses[:, ::-1]))
 
 
-def _stock_thumbs(prompts: Keys, responses: NDArray[np.uint32]) -> Mask:
+def _stock_thumbs(prompts: Checksums, responses: Checksums) -> Mask:
     is_stock = _distinct_in(responses[:, 0], prompts) >= _MANY
     return np.column_stack([is_stock, np.zeros_like(is_stock)])
 
@@ -163,7 +166,7 @@ def _unpaired(voters: Keys, pairs: Keys) -> Mask:
     return np.column_stack([rows, rows])
 
 
-def _stray(marks: NDArray[np.uint16], responses: NDArray[np.uint32]) -> Mask:
+def _stray(marks: NDArray[np.uint16], responses: Checksums) -> Mask:
     """Mark the responses with a mark that is on one side of many pairs, and hardly ever on both."""
     is_on_both = marks[:, 0] == marks[:, 1]
     alone = (marks > 0) & ~is_on_both[:, None]
