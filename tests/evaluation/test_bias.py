@@ -96,6 +96,7 @@ def test_another_kind_of_file_is_refused(name, tmp_path):
             privray.bias("no-model", benchmark=f"{name}={file}")
 
 
+@pytest.mark.slow
 def test_the_published_files_read_whole_and_a_sweep_is_compared_with_its_base(tiny_model, tiny_encoder, tmp_path):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 

@@ -15,7 +15,12 @@ from tests import oracles
 
 @pytest.mark.parametrize(
     ("epsilon", "records", "batch_size", "steps"),
-    [(1, 1000, 100, 30), (0.1, 10**5, 4096, 74), (8, 160_000, 64, 2500), (2, 50, 50, 3)],
+    [
+        (1, 1000, 100, 30),
+        (0.1, 10**5, 4096, 74),
+        pytest.param(8, 160_000, 64, 2500, marks=pytest.mark.slow),
+        (2, 50, 50, 3),
+    ],
 )
 def test_the_noise_meets_the_target_by_both_accountants_with_none_to_spare(epsilon, records, batch_size, steps):
     plan = DpSgdPlan.calibrated(epsilon, None, records=records, batch_size=batch_size, steps=steps)

@@ -101,6 +101,7 @@ def test_a_killed_command_goes_on_without_repeating_a_finished_prompt(server, ti
     assert len(privray.budget.show(json.loads(done.stdout)["account"])["charges"]) == 1
 
 
+@pytest.mark.slow
 def test_an_actors_failure_comes_back_as_one_line(server, tiny_encoder, tmp_path):
     server.before = lambda request: 404 * (not is_trial(request))
     options = {"prompts": write_prompts(tmp_path / "a.txt", 2), "generator": server.url, "encoder": tiny_encoder}

@@ -79,6 +79,7 @@ def test_any_changed_or_missing_byte_of_the_weights_is_named_as_damage(tmp_path,
         file.write_bytes(sound)
 
 
+@pytest.mark.slow
 def test_a_store_gets_it_while_training_goes_on_and_keeps_the_last_until_then(bucket, process_group):
     folder, uploads, metrics_are_there = locate(f"{bucket}/checkpoints"), checkpoints.Uploads(), threading.Event()
     checkpoints.save(folder, "dpo", 2, *started(5), uploads)

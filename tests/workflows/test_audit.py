@@ -101,6 +101,7 @@ def test_a_synthetic_set_does_not_show_its_members(tiny_encoder, server, without
     assert found["loss"]["rates"][-1]["most_allowed"] == pytest.approx(0.1 * math.e, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_record_with_a_small_gradient_leaks_less_than_the_worst_case(tiny_model, tmp_path, home):
     long = {"chosen": "a b c d e f g h " * 6, "rejected": "z y x w v u " * 8}
     rows = [row | {"id": n} | (long if n == 7 else {}) for n, row in enumerate(numbered(30))]

@@ -26,6 +26,7 @@ def test_a_vote_plan_gives_the_flip_rate_and_the_effective_sample_size(home, cap
     assert not home.exists()
 
 
+@pytest.mark.slow
 def test_a_dp_sgd_plan_gives_the_noise_that_meets_epsilon(capsys):
     words = "plan --rows 50000 --epsilon 3 --method dp-sgd --batch-size 500 --epochs 2 --sft"
     assert main([*words.split(), "--json"]) == 0
@@ -104,6 +105,7 @@ def test_a_plan_says_when_there_are_too_few_people(tmp_path, capsys):
     assert "Decision: too few people. With 12," in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_sample_forecasts_what_all_the_rows_do(monkeypatch):
     rows = tastes(12_000, 10, kindness=0.65)
     whole = privray.plan(rows, epsilon=0.2)["forecast"]

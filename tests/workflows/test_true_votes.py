@@ -32,7 +32,7 @@ def batches(monkeypatch):
     "options",
     [
         {"method": "dp-sgd", "epsilon": 4},
-        {"method": "dp-sgd", "epsilon": 4, "lora": True},
+        pytest.param({"method": "dp-sgd", "epsilon": 4, "lora": True}, marks=pytest.mark.slow),
         {"method": "duchi", "epsilon": 3},
         {"method": "piecewise", "epsilon": 3},
     ],
