@@ -76,6 +76,9 @@ def _take_lock(db: sql.Connection, *, write: bool) -> None:
 
 def _take_turn(db: sql.Connection) -> int:
     """PostgreSQL makes a writer wait here, in silence, for as long as another holds the ledger."""
+    if db.dialect.name == "sqlite":
+        # `_take_lock` has waited already, so no thread need watch the time.
+        return migrations.take_turn(db)
     notice = threading.Timer(_SILENT_SECONDS, say, [f"{_LOCKED} Waiting for it."])
     notice.start()
     try:

@@ -27,7 +27,10 @@ _PASSES = 16
 
 
 class Mismatched:
-    """Each row's prompt with another row's response. KTO's reference point is their mean log π/π_ref."""
+    """Each row's prompt with another row's response. KTO's reference point is their mean log π/π_ref.
+
+    That ties examples together, so DP-SGD goes without.
+    """
 
     def __init__(self, store: TokenStore, max_length: int) -> None:
         self._store, self._max_length = store, max_length

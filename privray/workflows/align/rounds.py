@@ -23,7 +23,7 @@ from privray.generation.protocols import Candidate, ResponseSettings
 from privray.models.source import ModelSource, find_model
 from privray.runtime.capacity import find_capacity
 from privray.runtime.console import hushed, say, warn
-from privray.runtime.errors import InputError, PrivRayError, require_readable
+from privray.runtime.errors import InputError, PrivRayError
 from privray.runtime.locations import make_folder, remove_folder
 from privray.runtime.placement import Workers, size_pools
 from privray.runtime.storage import copy_folder, is_occupied, staged, write_atomically
@@ -137,7 +137,8 @@ class Rounds:
             }
             write_atomically(file, json.dumps(stored | {"kl": kl, "loss_a_token": loss}))
         stored = json.loads(file.read_bytes())
-        require_readable(file, stored["format_version"], FORMAT_VERSION)
+        if stored["format_version"] != FORMAT_VERSION:
+            raise InputError(f"{file} has format version {stored['format_version']}; upgrade PrivRay to read it")
         if stored["prompts"] != self.prompts.digest:
             raise InputError(f"--prompts has changed since the run in {self.out} began, so it cannot be resumed")
         answers = [
