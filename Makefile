@@ -13,6 +13,8 @@ INSTALL = index=$(PIP_INDEX); $(@D)/bin/uv pip install -q --python $(@D)/bin/pyt
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 # Much of the time goes on one thread's imports, so two processes of one thread beat one of two.
 PYTEST_TWICE := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder
+# The install compiles nothing, so with this set, every process would compile torch anew.
+export PYTHONDONTWRITEBYTECODE =
 
 .PHONY: install lock demo docs test test-unit test-rehearsal test-slow test-cluster test-gpu test-vllm lint
 
@@ -33,10 +35,8 @@ install: $(INSTALLED)
 	$(INSTALL) -e .
 	touch $@
 
-# A few packages ship files that do not compile.
 $(INSTALLED) .venv-vllm/.installed: %/.installed: %/.tools pyproject.toml $(LOCK)
 	$(INSTALL) -e '.[dev]'
-	$(@D)/bin/python -m compileall -qq -j 0 -x /tests/ $(@D)/lib || true
 	touch $@
 
 # One set of versions for `make`, CI and the images. It is resolved together with vLLM, which holds some back.
@@ -53,7 +53,6 @@ lock: .venv/.tools
 # The demo keeps a ledger of its own, so that it leaves nothing in yours.
 demo: export PRIVRAY_HOME = $(CURDIR)/runs/demo-home
 demo: export PRIVRAY_LEDGER =
-demo: export PYTHONDONTWRITEBYTECODE =
 demo: $(RUNTIME)
 	rm -rf runs/demo runs/demo-home
 	$(BIN)/privray submit jobs/demo.yaml
@@ -71,12 +70,13 @@ test: $(INSTALLED)
 test-unit: $(INSTALLED)
 	$(PYTEST_TWICE) -m unit
 
-# The GPU path on pretend devices. `make test` runs it too.
+# The GPU path on pretend devices. `make test` runs most of its cases too.
 test-rehearsal: $(INSTALLED)
-	$(PYTEST) tests/rehearsal
+	$(PYTEST) -m long tests/rehearsal
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m 'slow and not vllm'
+	ROUTINES=60 $(PYTEST) tests/workflows/test_routine.py
 
 test-gpu: $(INSTALLED)
 	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU"; exit 1; }

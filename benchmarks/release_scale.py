@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import random
 import subprocess
@@ -16,14 +17,17 @@ from benchmarks import common
 
 
 def kilobyte_pairs(count: int, characters: int = 328) -> Iterator[dict[str, str]]:
+    """No stretch of the text comes twice, or the guards would leave rows out and the release would have less to do."""
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(2, 9))) for _ in range(20_000)]
-    text = " ".join(rng.choices(words, k=3_000_000))
-    for _ in range(count):
-        starts = (rng.randrange(len(text) - 400) for _ in range(3))
-        yield {
-            key: text[at : at + characters] for key, at in zip(("prompt", "chosen", "rejected"), starts, strict=True)
-        }
+
+    def texts() -> Iterator[str]:
+        while True:
+            text = " ".join(rng.choices(words, k=100_000))
+            yield from (text[at : at + characters].strip() for at in range(0, len(text) - characters, characters))
+
+    made = texts()
+    return ({key: next(made) for key in ("prompt", "chosen", "rejected")} for _ in range(count))
 
 
 def kilobyte_thumbs(count: int) -> Iterator[dict[str, Any]]:
@@ -57,10 +61,13 @@ def main() -> None:
             for turn, (which, checkout) in itertools.product(range(options.rounds), checkouts.items()):
                 with tempfile.TemporaryDirectory() as home, contextlib.chdir(checkout):
                     words = ("release", data, "--epsilon", 1, "--out", Path(home, "out"))
-                    raw[f"release {count:,}, round {turn + 1}{which}"] = common.measure(Path(home, "home"), *words)
+                    run = common.measure(Path(home, "home"), *words)
+                    run["released"] = json.loads(Path(home, "out/receipt.json").read_bytes())["parameters"]["pairs"]
+                    raw[f"release {count:,}, round {turn + 1}{which}"] = run
     table = [
         {
             "command": name,
+            "rows released": f"{run.get('released', 0):,}",
             "seconds": f"{run['seconds']:.2f}",
             "peak GiB": f"{run['peak_memory_bytes'] / 2**30:.2f}",
             "driver's GiB": f"{run['driver_bytes'] / 2**30:.2f}",

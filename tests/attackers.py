@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from functools import cache
 
 from scipy.stats import binomtest
 
@@ -10,6 +11,7 @@ def text_of(cell):
     return cell if isinstance(cell, str) else "\n".join(turn["content"] for turn in cell)
 
 
+@cache
 def plain(text):
     return " ".join(re.findall(r"\w+", re.sub(r"</s>|<\|\w+\|>|['’]", "", text).casefold()))
 

@@ -3,21 +3,25 @@ import inspect
 import os
 import random
 import re
+import sys
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from privray.privacy import coins
-from privray.runtime.cluster import silence_telemetry
+from privray.privacy import accounting, coins
+from privray.runtime import cluster
 
 pytest_plugins = ["tests.databases", "tests.store"]
 
-silence_telemetry()
+cluster.silence_telemetry()
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
 # Tests name the tiny encoder where they want one.
 os.environ["PRIVRAY_ENCODER"] = "none"
+_PATHS = [str(Path(__file__).with_name("startup")), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(_PATHS))
 
 try:
     from hypothesis import HealthCheck, settings
@@ -49,44 +53,67 @@ def pytest_ignore_collect(collection_path, config):
     return (config.option.markexpr == "unit" and is_test_file and _has_slow_imports(collection_path)) or None
 
 
-def _source(item):
-    return inspect.getsource(item.function)
+@cache
+def _starts_processes(function):
+    return bool(_STARTS_PROCESSES.search(inspect.getsource(function)))
 
 
 def _is_unit(item):
     """It needs no model, no slow library, no server, no other process and no real data, and is not `long`."""
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     return not (
-        any(item.get_closest_marker(name) for name in ("long", "slow", "cluster", "gpu", "vllm"))
+        any(item.get_closest_marker(name) for name in ("long", "ray", "slow", "cluster", "gpu", "vllm"))
         or (_SERVERS | _MODELS) & {*item.fixturenames, parameters.get("location")}
         or _has_slow_imports(item.path)
-        or _STARTS_PROCESSES.search(_source(item))
-        or "real_data(" in _source(item)
+        or _starts_processes(item.function)
+        or "real_data(" in inspect.getsource(item.function)
     )
+
+
+def _group(item):
+    """Tests that share a server, a Ray or a file's fixtures stay in one process."""
+    if item.path.parent.name == "serving":
+        return "serving"
+    if item.get_closest_marker("ray"):
+        return "ray"
+    return next((name for name in ("s3", "on_workers") if _uses(item, name)), item.path.stem)
+
+
+def _uses(item, name):
+    return name in item.fixturenames or name in item.function.__code__.co_names
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item in filter(_is_unit, items):
-        item.add_marker(pytest.mark.unit)
+    if "unit" in config.option.markexpr:
+        for item in filter(_is_unit, items):
+            item.add_marker(pytest.mark.unit)
     if not hasattr(config, "workerinput"):
         return
-
-    def group(item):
-        """Tests that share a server, or a file's fixtures, stay in one process."""
-        return "serving" if item.path.parent.name == "serving" else item.path.stem
-
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group(item)))
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
     # The groups that take minutes go first, and the quick ones even out the end.
-    long = {group(item) for item in items if "site" in item.fixturenames or _STARTS_PROCESSES.search(_source(item))}
-    items.sort(key=lambda item: group(item) not in long)
+    first = ["serving", "test_rehearsal", "ray", "on_workers", "test_true_votes", "s3"]
+    items.sort(key=lambda item: (_group(item) not in first, item.path.parent.name != "workflows"))
+
+
+_GRID = accounting._grid
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Each test's keys come from a stream of its own, so that none passes or fails by the luck of its noise."""
     coins.secrets = SimpleNamespace(token_bytes=random.Random(f"{item.path.name} {item.name}").randbytes)
+    is_coarse = item.get_closest_marker("coarse_epsilon") and not item.get_closest_marker("exact_epsilon")
+    accounting._grid = (lambda epsilon: min(1e-3, 10 * _GRID(epsilon))) if is_coarse else _GRID
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """An idle Ray takes a twentieth of a core."""
+    if item.get_closest_marker("ray") and nextitem and not nextitem.get_closest_marker("ray") and "ray" in sys.modules:
+        for root in cluster._own_roots:
+            cluster._stop(root)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -35,6 +35,11 @@ def real_data(pattern):
     return files
 
 
+def slow(*values):
+    """A case that `make test-slow` runs, of a test whose other cases `make test` does."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path

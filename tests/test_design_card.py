@@ -18,6 +18,8 @@ from privray.data.files import sources
 from privray.training import on_ray
 from tests.helpers import HELD_OUT, numbered, released, write_jsonl, write_prompts
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.fixture
 def plans(monkeypatch):

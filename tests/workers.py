@@ -1,39 +1,43 @@
 """Run a function on several workers, without Ray."""
 
-import subprocess
-import sys
+import multiprocessing
+import os
+import runpy
 from contextlib import contextmanager
-from pathlib import Path
+from datetime import timedelta
 
+import torch
 import torch.distributed as dist
-
-_WORKER = """
-import datetime, runpy, sys, torch, torch.distributed as dist
-file, name, folder, backend, rank, count = sys.argv[1:]
-torch.set_num_threads(1)
-if backend == "nccl":
-    torch.cuda.set_device(int(rank))
-dist.init_process_group(
-    backend, init_method=f"file://{folder}/rendezvous", rank=int(rank), world_size=int(count),
-    timeout=datetime.timedelta(seconds=120),
-)
-runpy.run_path(file)[name](__import__("pathlib").Path(folder))
-dist.barrier()
-dist.destroy_process_group()
-"""
 
 
 def on_workers(count, function, folder, backend="gloo"):
     """`function(folder)` asserts for itself, on every worker."""
-    words = [sys.executable, "-c", _WORKER, function.__code__.co_filename, function.__name__, str(folder), backend]
-    workers = [
-        subprocess.Popen([*words, str(rank), str(count)], cwd=Path(__file__).parents[1]) for rank in range(count)
-    ]
+    # Workers on CPUs are forks of one process that has imported the loop. CUDA does not outlive a fork.
+    context = multiprocessing.get_context("forkserver" if backend == "gloo" else "spawn")
+    context.set_forkserver_preload(["pytest", "privray.training.loop", "transformers.models.llama.modeling_llama"])
+    given = (function.__code__.co_filename, function.__name__, folder, backend, count, dict(os.environ))
+    workers = [context.Process(target=_work, args=(rank, *given), daemon=True) for rank in range(count)]
+    for worker in workers:
+        worker.start()
     try:
-        assert [worker.wait(timeout=400) for worker in workers] == [0] * count
+        for worker in workers:
+            worker.join(timeout=400)
+        assert [worker.exitcode for worker in workers] == [0] * count
     finally:
         for worker in workers:
             worker.kill()
+
+
+def _work(rank, file, name, folder, backend, count, variables):
+    os.environ.update(variables)
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    meeting = {"init_method": f"file://{folder}/rendezvous", "timeout": timedelta(seconds=120)}
+    dist.init_process_group(backend, rank=rank, world_size=count, **meeting)
+    runpy.run_path(file)[name](folder)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 @contextmanager

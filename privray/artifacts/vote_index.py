@@ -27,11 +27,12 @@ from privray.data.columns import normal_path
 from privray.data.identity import Forgotten
 from privray.data.scanning import snapshot_of_release
 from privray.data.selection import PrivatePairs
-from privray.data.snapshot import Keys, Snapshot, is_among, joint_keys
+from privray.data.snapshot import Keys, Mask, is_among, joint_keys
 from privray.ledger.accounts import Charge, ConflictError, State
 from privray.ledger.opening import AnyLedger
-from privray.mechanisms.votes.extension import ALIAS, ROW, Released
+from privray.mechanisms.votes.extension import ALIAS, ROW, Released, released_columns
 from privray.privacy.receipt import Receipt
+from privray.runtime.arrays import save_arrays
 from privray.runtime.errors import InputError
 from privray.runtime.home import charge_folder, owner_folder, scratch
 from privray.runtime.locations import make_folder
@@ -96,10 +97,10 @@ class _Segments:
     def exists(self) -> bool:
         return (self.folder / "index.json").exists()
 
-    def begin(self, released: Released, settings: IndexSettings, content: str) -> None:
+    def begin(self, columns: dict[str, Any], settings: IndexSettings, content: str) -> None:
         make_folder(self.folder)
         self.count = 0
-        self.append(released, content=content)
+        self.append(columns, content=content)
         self.save(settings)
 
     def save(self, settings: IndexSettings) -> None:
@@ -126,9 +127,9 @@ class _Segments:
     def loaded(self) -> list[dict[str, Any]]:
         return list(map(self.load, range(self.count)))
 
-    def append(self, released: Released, **notes: Any) -> None:
+    def append(self, columns: dict[str, Any], **notes: Any) -> None:
         with private_file(self.path(self.count)) as file:
-            np.savez(file, **vars(released), **notes)
+            save_arrays(file, columns | notes)
         self.count += 1
 
     def charge_of(self, number: int) -> str | None:
@@ -170,17 +171,18 @@ def _joined(segments: list[dict[str, Any]]) -> Released:
     return Released.joined([Released(*(stored[name] for name in vars(Released()))) for stored in segments])
 
 
-def begin_index(charge_id: str, released: Released, settings: IndexSettings, content: str = "") -> None:
+def begin_index(charge_id: str, pairs: PrivatePairs, second_won: Mask, settings: IndexSettings, content: str) -> None:
     """Write a new charge's index. A run that is finishing after a crash may find it there, and extended since."""
     if not (segments := _Segments(charge_id)).exists:
-        segments.begin(released, settings, content)
+        columns = released_columns(pairs.snapshot, pairs.kept, second_won, pairs.quotes_in(pairs.kept))
+        segments.begin(columns, settings, content)
 
 
 def index_people(charge_id: str, pairs: PrivatePairs, settings: IndexSettings) -> None:
     """Note whom a charge holds, unless its mechanism has indexed their released votes."""
-    if settings.annotator_column and not _Segments(charge_id).exists:
-        rows = Released.of(pairs.snapshot, pairs.kept, np.zeros_like(pairs.kept), np.empty(0, np.uint64)).rows
-        begin_index(charge_id, Released(rows, np.zeros(len(rows), np.bool_)), settings)
+    if settings.annotator_column and not (segments := _Segments(charge_id)).exists:
+        rows = released_columns(pairs.snapshot, pairs.kept, np.zeros_like(pairs.kept), np.empty(0, np.uint64))["rows"]
+        segments.begin(vars(Released(rows, np.zeros(len(pairs), np.bool_))), settings, "")
 
 
 def people_in(charge_id: str) -> Keys:
@@ -277,7 +279,8 @@ class VoteIndex:
 
     def add(self, added: Released, mechanism: str, out: Path, content: str) -> str:
         """Give the new edition's id. Only once this returns may its votes be published."""
-        self._segments.append(added, mechanism=mechanism, output=str(out), content=content, nonce=secrets.token_hex(16))
+        notes = {"mechanism": mechanism, "output": str(out), "content": content, "nonce": secrets.token_hex(16)}
+        self._segments.append(vars(added), **notes)
         return self._enter(self._segments.count - 1).id
 
     def _begin_from_a_folder(self) -> None:
@@ -295,7 +298,9 @@ class VoteIndex:
             raise self._segments.stale()
         with scratch() as folder, self._segments.reading(ids):
             snapshot = snapshot_of_release(first.pairs, ids if is_occupied(ids) else None, folder)
-            self._segments.begin(_all_of(snapshot), IndexSettings.of_first_formats(config), "")
+            every, second_won = np.ones(len(snapshot.index), np.bool_), snapshot.index["vote"] == 1
+            columns = released_columns(snapshot, every, second_won, snapshot.quotes["key"])
+            self._segments.begin(columns, IndexSettings.of_first_formats(config), "")
 
     def _enter(self, number: int) -> Charge:
         segment, stored, root = self._segments.path(number), self._segments.load(number), self.receipt.charge_id
@@ -333,11 +338,6 @@ class VoteIndex:
 
 def _config(release: Release) -> dict[str, Any]:
     return read_spec(path)[1] if (path := release.folder / CONFIG).exists() else {}
-
-
-def _all_of(snapshot: Snapshot) -> Released:
-    every = np.ones(len(snapshot.index), np.bool_)
-    return Released.of(snapshot, every, snapshot.index["vote"] == 1, snapshot.quotes["key"])
 
 
 @contextmanager

@@ -14,7 +14,6 @@ from privray.artifacts.vote_index import TRUE_VOTES, begin_index, rows_folder
 from privray.data.pair_files import PAIRS, write_pairs
 from privray.data.selection import PrivatePairs
 from privray.mechanisms.central import SENSITIVITY, CentralPlan, guarantee_of, noisy_sum
-from privray.mechanisms.votes.extension import Released
 from privray.mechanisms.votes.randomized_response import public_counts
 from privray.methods import Settings
 from privray.methods.rules import Rules, Workspace, delta_for
@@ -73,10 +72,7 @@ class Central(Rules[CentralPlan]):
                 if ids and plan.editions > 1 and source.index_settings.annotator_column:
                     save_array(ids / TRUE_VOTES, votes[positions])
             if plan.editions > 1 and not charge.extends:
-                rows_out = Released.of(
-                    pairs.snapshot, pairs.kept, np.zeros_like(pairs.kept), pairs.quotes_in(pairs.kept)
-                )
-                begin_index(charge.id, rows_out, source.index_settings, source.digest or "")
+                begin_index(charge.id, pairs, np.zeros_like(pairs.kept), source.index_settings, source.digest or "")
             save_array(payment.stage / SOFT_LABELS, expit(np.abs(margins[positions])).astype(np.float32))
             basis.rewards(weights, models.default_features()).save(payment.stage)
             signal = Signal(z=round(model.signal(total, has_constant=basis.has_constant), 2))

@@ -11,7 +11,6 @@ from privray.data.pairs import Vote
 from privray.data.selection import PrivatePairs
 from privray.data.snapshot import Snapshot
 from privray.ledger.opening import open_ledger
-from privray.mechanisms.votes.extension import Released
 from privray.mechanisms.votes.randomized_response import (
     MECHANISM,
     VotePlan,
@@ -48,8 +47,7 @@ class Flips(Rules[VotePlan]):
             charge_id = payment.charge.id
             with source.names_kept(rows_folder(charge_id, charge_id)) as ids:
                 second_won = release_votes(pairs, plan, payment.coins, payment.stage / PAIRS, ids)
-            released = Released.of(pairs.snapshot, pairs.kept, second_won, pairs.quotes_in(pairs.kept))
-            begin_index(charge_id, released, source.index_settings, content)
+            begin_index(charge_id, pairs, second_won, source.index_settings, content)
             return counts, plan.not_protected(counts)
 
         return Draft(write)

@@ -7,6 +7,8 @@ from privray.workflows.results import Account
 from tests.api.result_types import mismatches, typed_results  # noqa: F401
 from tests.helpers import numbered, write_prompts
 
+pytestmark = pytest.mark.coarse_epsilon
+
 ROWS = [row | {"who": n} for n, row in enumerate(numbered(40))]
 
 

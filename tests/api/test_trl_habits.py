@@ -16,6 +16,8 @@ from privray.training import loop
 from tests import tiny
 from tests.helpers import ROOT, SAMPLE, crashing, read_jsonl, spent
 
+pytestmark = pytest.mark.coarse_epsilon
+
 ROWS = read_jsonl(SAMPLE)[:24]
 QUICK = {"epsilon": 1, "max_steps": 2, "learning_rate": 1e-2, "batch_size": 2}
 

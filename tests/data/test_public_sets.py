@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import privray
-from tests.helpers import ROOT, real_data
+from tests.helpers import ROOT, real_data, slow
 
 DOCS = (ROOT / "docs/reference/input-shapes.md").read_text()
 
@@ -17,7 +17,7 @@ DOCS = (ROOT / "docs/reference/input-shapes.md").read_text()
         ("hh_*", None, 6240, 0),
         ("tldr_*", None, 1771, 0),
         ("mt_bench_*", None, 1751, 417),
-        ("ukp*", None, 84_445, 19_105),
+        slow("ukp*", None, 84_445, 19_105),
         ("ultrafeedback_*", None, 1000, 0),
         ("oasst_*", None, None, 0),
         ("autoj_*", "Auto-J", 1392, 373),

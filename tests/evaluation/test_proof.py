@@ -62,6 +62,7 @@ def test_a_judge_is_fitted_only_to_votes_that_words_explain(runs):
         assert "win_rate" not in privray.evaluate(runs / "policy", data=data, **QUICK, **more)
 
 
+@pytest.mark.slow
 def test_best_of_n_wins_as_often_as_the_best_of_n_draws_should(runs):
     given = {"judge": runs / "unrelated", "reward": runs / "unrelated", "best_of": 4}
     found = privray.evaluate(runs / "policy", data=sentences(150, seed=1), **given, **QUICK)

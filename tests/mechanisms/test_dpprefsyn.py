@@ -21,6 +21,7 @@ from privray.mechanisms.dpprefsyn.plan import NoisySums, SynthesisPlan
 from privray.privacy.coins import Coins
 from privray.reward.linear import row_type, unit
 from tests import oracles
+from tests.helpers import slow
 
 WIDTH = 24
 KINDS = [("default", False), ("default", True), ("paper", False), ("paper", True)]
@@ -125,7 +126,7 @@ def test_the_papers_steps_sample_whole_contributors_at_the_planned_rate(tmp_path
     assert sizes.var() == pytest.approx(400 * rate * (1 - rate), rel=0.5)
 
 
-@pytest.mark.parametrize(("recipe", "epsilon"), [("default", 0.5), ("default", 8), ("paper", 1), ("paper", 4)])
+@pytest.mark.parametrize(("recipe", "epsilon"), [("default", 0.5), slow("default", 8), ("paper", 1), slow("paper", 4)])
 def test_the_whole_plan_meets_its_epsilon_by_other_accountants(recipe, epsilon):
     plan = plan_for(recipe, False, 5000, epsilon)
     assert plan.delta == 1e-5
@@ -163,6 +164,7 @@ def test_many_shards_give_what_one_does(recipe, by_annotator, tmp_path, monkeypa
     np.testing.assert_allclose(fitted(plan, many).vectors, fitted(plan, one).vectors, atol=1e-4)
 
 
+@pytest.mark.ray
 def test_sums_on_ray_are_the_sums_here(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     data = *rng.normal(size=(2, 300, WIDTH)), rng.integers(0, 60, 300)

@@ -17,9 +17,10 @@ import privray
 from privray.data import pair_files, scanning
 from privray.data.files import sources
 from privray.data.pairs import Vote
+from privray.mechanisms.votes import extension
 from privray.mechanisms.votes.randomized_response import VotePlan, randomize
 from privray.privacy.coins import Coins
-from tests.helpers import chat, numbered, real_data, release_with, released, swapped, unrecorded, write_jsonl
+from tests.helpers import chat, numbered, real_data, release_with, released, sentences, swapped, unrecorded, write_jsonl
 
 
 def assert_rate(hits, count, expected):
@@ -197,6 +198,22 @@ def test_the_real_transcripts_give_away_hundreds_of_votes():
     assert privray.inspect(files, drop_quoting_rows=True)["quoted_rows"] == 0
 
 
+def test_an_index_that_is_written_in_parts_has_the_same_rows(tmp_path, monkeypatch, home):
+    # Each repeat is left out, so the slots of the rows after it are numbered anew.
+    rows = [row for n, row in enumerate(sentences(200)) for _ in range(1 + (n % 11 == 0))]
+    data, indexes = write_jsonl(tmp_path / "a.jsonl", rows), []
+    for size in (7, 10**6):
+        monkeypatch.setattr(extension, "_ROWS_A_PART", size)
+        result = release_with(b"k", data, tmp_path / str(size), epsilon=1, repeats="once", fresh_coins=True)
+        with np.load(home / "owner/charges" / result["charge_id"] / "index/00000.npz") as stored:
+            indexes.append({name: stored[name].tolist() for name in ("second_won", "needles")})
+            assert len(np.unique(stored["rows"]["text"])) == 200
+            assert set(stored["needles"]["slot"].tolist()) == set(range(400))
+            indexes[-1]["rows"] = stored["rows"].tobytes()
+    assert indexes[0] == indexes[1]
+
+
+@pytest.mark.ray
 def test_ray_gives_the_release_that_one_process_does(tmp_path, monkeypatch):
     for module, name, value in ((sources, "SHARD_BYTES", 40_000), (pair_files, "_PART_CHARACTERS", 20_000)):
         monkeypatch.setattr(module, name, value)

@@ -15,7 +15,7 @@ from privray.training.verdict import validation_metrics
 from privray.workflows.align.options import TrainingOptions
 from tests.helpers import HELD_OUT, SAMPLE, align_with, as_thumbs, read_jsonl, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("without_ray")
+pytestmark = [pytest.mark.usefixtures("without_ray"), pytest.mark.coarse_epsilon]
 METHODS = [
     *({"method": "privdpo", "epsilon": 2, "loss": name} for name in CORRECTIONS),
     {"method": "dp-sgd", "epsilon": 12, "max_steps": 8, "batch_size": 100},

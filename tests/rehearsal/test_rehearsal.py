@@ -8,35 +8,39 @@ import sys
 import pytest
 
 from privray.methods import ALIGN_METHODS
-from tests.helpers import ROOT
+from tests.helpers import ROOT, slow
 
 pytestmark = pytest.mark.long
 WAYS = {method: {"method": method} for method in ALIGN_METHODS} | {
     "lora": {"adapter": "lora"},
     "qlora": {"adapter": "qlora"},
+    "round": {"method": "central", "adapter": "lora", "scores_answers": True},
+}
+COMBINATIONS = {
     "dp-sgd lora": {"method": "dp-sgd", "adapter": "lora"},
     "dp-sgd qlora": {"method": "dp-sgd", "adapter": "qlora"},
     "dp-sgd sft": {"method": "dp-sgd", "objective": "sft-chosen"},
     "thumbs": {"objective": "kto"},
     "reward model": {"kind": "reward-model", "objective": "bradley-terry"},
-    "round": {"method": "central", "adapter": "lora", "scores_answers": True},
 }
 CASES = {
     f"{name} on {workers}": way | {"workers": workers, "batch_size": 2 if workers == 1 else 8}
-    for name, way in WAYS.items()
+    for name, way in (WAYS | COMBINATIONS).items()
     for workers in (1, 8, 64)
 }
+SLOW = {f"{name} on {workers}" for name in COMBINATIONS for workers in (1, 64)}
 
 
 @pytest.fixture(scope="module")
-def rehearsed():
+def rehearsed(request):
     if not shutil.which("g++") or shutil.which("nvidia-smi"):
         pytest.skip("the rehearsal needs g++, and torch's CPU build")
-    words = [sys.executable, "-m", "benchmarks.rehearsal.small", json.dumps(CASES)]
+    names = [item.callspec.params["name"] for item in request.session.items if item.path == request.path]
+    words = [sys.executable, "-m", "benchmarks.rehearsal.small", json.dumps({name: CASES[name] for name in names})]
     return json.loads(subprocess.check_output(words, cwd=ROOT, text=True).splitlines()[-1])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [slow(name) if name in SLOW else name for name in CASES])
 def test_a_run_reaches_its_export_within_bounds(name, rehearsed):
     found, case = rehearsed[name], CASES[name]
     assert "error" not in found, found["error"]

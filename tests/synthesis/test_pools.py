@@ -111,6 +111,7 @@ def test_an_actors_failure_comes_back_as_one_line(server, tiny_encoder, tmp_path
     assert str(log) in str(raised.value) and "\n" not in str(raised.value) and "Traceback" in log.read_text()
 
 
+@pytest.mark.ray
 def test_embedding_on_ray_data_gives_the_same_rows_and_leaves_no_text_with_ray(tiny_encoder, tmp_path, monkeypatch):
     rows = [row | {"prompt": f"zebrafish {row['prompt']}"} for row in read_jsonl(HELD_OUT)]
     data = PrivateData.open([str(write_jsonl(tmp_path / "a.jsonl", rows))], ReadingOptions())

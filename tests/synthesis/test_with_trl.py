@@ -45,6 +45,7 @@ def test_the_reward_takes_strings_or_messages_and_ranks_as_the_pairs_do(syntheti
         reward(["Hi"], ["Yes", "No"])
 
 
+@pytest.mark.slow
 def test_grpo_raises_the_reward_and_seals_its_policy(synthetic, tiny_model, tmp_path):
     follow_recipe(privray.rewards(synthetic), tiny_model, tmp_path, steps=40, tokens=4, rate=1e-2)
     reward, prompt = privray.rewards(synthetic), (("user", "public question 1"),)

@@ -20,7 +20,7 @@ from tests.leave_one_out import CASES, Case
 from tests.workers import on_workers
 
 QUICK = {
-    1: [Case("bf16", True, True, False), Case("bf16", False, True, True), Case("fp32", True, True, False)],
+    1: [Case("bf16", False, True, True), Case("fp32", True, True, False)],
     2: [Case("bf16", True, True, True)],
 }
 

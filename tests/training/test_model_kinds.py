@@ -23,8 +23,10 @@ from privray.training.kinds import MODEL_KINDS, REWARD_MODEL
 from privray.workflows.align import workflow
 from privray.workflows.align.options import RUN_OPTIONS
 from tests import leave_one_out, tiny
-from tests.helpers import HELD_OUT, SAMPLE, crashing, read_jsonl, spent
+from tests.helpers import HELD_OUT, SAMPLE, crashing, read_jsonl, slow, spent
 from tests.workers import on_workers
+
+pytestmark = pytest.mark.coarse_epsilon
 
 CPU = torch.device("cpu")
 TEXTS = [
@@ -154,8 +156,8 @@ def test_each_kind_starts_with_no_preference_and_resumes_to_the_same_weights(com
     "options",
     [
         {"epsilon": 2, "loss": "unbiased", "lora": True},
-        {"method": "duchi", "epsilon": 4},
-        {"method": "piecewise", "epsilon": 4},
+        slow({"method": "duchi", "epsilon": 4}),
+        slow({"method": "piecewise", "epsilon": 4}),
         {"method": "dp-sgd", "epsilon": 12, "max_steps": 6, "batch_size": 50},
         {"method": "dpo"},
     ],

@@ -15,7 +15,7 @@ from privray.training import loop, reference
 from privray.workflows.align.options import AlignOptions
 from privray.workflows.align.splitting import split_rows
 from tests import tiny
-from tests.helpers import HELD_OUT, SAMPLE, align_with, read_jsonl, released, swapped, write_jsonl
+from tests.helpers import HELD_OUT, SAMPLE, align_with, read_jsonl, released, slow, swapped, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 
@@ -32,11 +32,11 @@ def spent():
     "options",
     [
         {"epsilon": 1},
-        {"epsilon": 1, "loss": "unbiased"},
-        {"epsilon": 1, "method": "rr"},
+        slow({"epsilon": 1, "loss": "unbiased"}),
+        slow({"epsilon": 1, "method": "rr"}),
         {"epsilon": 1, "lora": True, "learning_rate": 3e-3},
-        {"epsilon": 1, "precision": "bf16"},
-        {"method": "dpo"},
+        slow({"epsilon": 1, "precision": "bf16"}),
+        slow({"method": "dpo"}),
     ],
     ids=str,
 )

@@ -12,7 +12,19 @@ from privray.privacy.noise import Noise
 from privray.workflows.audit import votes as vote_audit
 from privray.workflows.audit.options import VoteAuditOptions
 from tests.api.result_types import typed_results  # noqa: F401
-from tests.helpers import HELD_OUT, SAMPLE, files_holding, numbered, read_jsonl, synth_with, write_jsonl, write_prompts
+from tests.helpers import (
+    HELD_OUT,
+    SAMPLE,
+    files_holding,
+    numbered,
+    read_jsonl,
+    slow,
+    synth_with,
+    write_jsonl,
+    write_prompts,
+)
+
+pytestmark = pytest.mark.coarse_epsilon
 
 # Enough for the small model to learn its canaries by heart.
 OVERFIT = {"canaries": 100, "guesses": 100, "epochs": 6, "batch_size": 25, "learning_rate": 1e-2}
@@ -57,7 +69,7 @@ def test_overfitted_dpo_leaks_and_dp_sgd_without_its_noise_is_caught(few, tiny_m
     assert not list(home.rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("method", ["privdpo", "rr", "duchi", "piecewise", "dp-sgd", "dpprefsyn"])
+@pytest.mark.parametrize("method", ["privdpo", slow("rr"), "duchi", slow("piecewise"), "dp-sgd", "dpprefsyn"])
 def test_each_real_mechanism_stays_under_its_claim(method, few, tiny_model, tiny_encoder):
     """With the settings under which the two above give themselves away."""
     given = {"encoder": tiny_encoder, "canaries": 300} if method == "dpprefsyn" else {"model": tiny_model, **OVERFIT}
@@ -68,6 +80,7 @@ def test_each_real_mechanism_stays_under_its_claim(method, few, tiny_model, tiny
     assert all(one["epsilon_lower_bound"] <= 0.4 < one["most_provable"] for one in found["attacks"].values())
 
 
+@pytest.mark.slow
 def test_a_run_on_random_votes_shows_its_memory_and_its_members(tiny_model, tmp_path, without_ray):
     from privray.auditing.canaries import as_rows, make_canaries
 

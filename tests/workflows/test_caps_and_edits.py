@@ -11,6 +11,8 @@ from privray import BudgetError, InputError
 from privray.training import loop
 from tests.helpers import HELD_OUT, crashing, numbered, real_data, spent
 
+pytestmark = pytest.mark.coarse_epsilon
+
 LOOKALIKES = {
     "the same": lambda rows: rows,
     "grown": lambda rows: numbered(2 * len(rows))[len(rows) // 10 :],

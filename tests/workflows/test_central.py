@@ -30,6 +30,8 @@ from tests.helpers import (
     write_prompts,
 )
 
+pytestmark = pytest.mark.coarse_epsilon
+
 OTHER_SIDE = {"a": "b", "b": "a", "tie": "a"}
 
 
@@ -85,6 +87,7 @@ def test_a_release_keeps_every_vote_and_the_reward_learns_the_preference(tmp_pat
         release.soft_labels()
 
 
+@pytest.mark.exact_epsilon
 @pytest.mark.parametrize("column", ["none", "who"])
 def test_real_neighbours_move_the_sum_by_no_more_than_the_noise_pays_for(column, make, noised):
     rows = votes()

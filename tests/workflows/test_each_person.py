@@ -11,6 +11,8 @@ import privray
 from privray.cli.main import main
 from tests.helpers import numbered, released, spent, write_jsonl
 
+pytestmark = pytest.mark.coarse_epsilon
+
 PEOPLE = 150
 
 

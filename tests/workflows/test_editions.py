@@ -22,6 +22,8 @@ from privray.workflows.release.options import ForgetOptions
 from tests import oracles
 from tests.helpers import crashing, files_holding, release_with, released, sentence, spent, write_jsonl
 
+pytestmark = pytest.mark.coarse_epsilon
+
 
 def week(number, count=60, voters=20):
     rng = random.Random(number)
@@ -47,6 +49,7 @@ def first(tmp_path, tiny_encoder):
     return release
 
 
+@pytest.mark.exact_epsilon
 @pytest.mark.parametrize("composition", ["sum", "renyi"])
 def test_each_edition_takes_every_vote_with_its_own_noise_and_all_cost_one_epsilon(
     composition, first, tmp_path, monkeypatch

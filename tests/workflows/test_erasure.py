@@ -15,6 +15,8 @@ from tests.helpers import crashing, numbered, people, wait_until, winners, write
 from tests.server import free_port
 from tests.serving.in_process import Listed
 
+pytestmark = pytest.mark.coarse_epsilon
+
 ROWS = people(12, 2)
 THEIRS = {"question 6", "question 7"}
 

@@ -15,6 +15,8 @@ from privray.data.pairs import MISSING_RESPONSE
 from privray.data.turns import as_text
 from tests.helpers import chat, outcomes, read_jsonl, sentences, spent, write_jsonl
 
+pytestmark = pytest.mark.coarse_epsilon
+
 TURNS = chat("q", "a", "more", "b")
 SHAREGPT = [{"from": {"user": "human", "assistant": "gpt"}[t["role"]], "value": t["content"]} for t in TURNS]
 

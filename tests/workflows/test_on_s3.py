@@ -143,6 +143,7 @@ def test_training_resumes_from_the_store_to_the_weights_of_a_local_run(
     assert remote["reward_margin"] == local["reward_margin"] and s3.exists(remote["saved"])
 
 
+@pytest.mark.slow
 def test_synthesis_writes_its_shards_and_pairs_there(
     s3, bucket, data, tiny_model, tiny_encoder, tmp_path, without_pools
 ):

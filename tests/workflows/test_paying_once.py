@@ -11,6 +11,8 @@ from privray.privacy.facts import Facts
 from privray.privacy.receipt import Receipt
 from tests.helpers import command, crashing, numbered, released, sentences, spent, swapped, winners, write_jsonl
 
+pytestmark = pytest.mark.coarse_epsilon
+
 # A second flip then changes a vote every other time, so it cannot go unseen for long.
 NOISY = 1e-3
 

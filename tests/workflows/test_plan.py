@@ -88,6 +88,7 @@ def test_a_forecast_chooses_central_where_the_cap_throws_most_votes_away():
     )
 
 
+@pytest.mark.slow
 def test_a_plan_ends_in_the_same_decision_twice_and_its_command_parses(tmp_path, capsys):
     data = write_jsonl(tmp_path / "my votes.jsonl", tastes(6000, 600))
     first, second = (privray.plan(data, annotator_column="who") for _ in range(2))

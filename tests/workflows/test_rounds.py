@@ -17,12 +17,15 @@ from tests.helpers import (
     read_jsonl,
     release_with,
     sentences,
+    slow,
     spent,
     swapped,
     unrecorded,
     write_jsonl,
     write_prompts,
 )
+
+pytestmark = pytest.mark.coarse_epsilon
 
 ROWS = sentences(40)
 
@@ -63,6 +66,7 @@ def test_rounds_begin_from_anything_that_was_paid_for_and_add_nothing(source, qu
     assert "Verdict" in (tmp_path / "run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_rounds_raise_the_reward_and_stop_at_the_target(quick, tmp_path):
     release_with(b"k", [str(write_jsonl(tmp_path / "a.jsonl", ROWS))], tmp_path / "made", epsilon=8, method="central")
     options = quick | {"rounds": 12, "round_prompts": 80, "candidates": 6, "learning_rate": 1e-3, "kl": 3}
@@ -85,7 +89,7 @@ def test_swapping_the_true_votes_under_a_fixed_release_changes_nothing(quick, tm
 
 
 @pytest.mark.parametrize(
-    ("name", "call"), [("_answer", 1), ("_train", 1), ("_measure", 2), ("_train", 2), ("run", 1)]
+    ("name", "call"), [slow("_answer", 1), slow("_train", 1), ("_measure", 2), ("_train", 2), slow("run", 1)]
 )  # fmt: skip
 def test_a_stopped_run_resumes_to_the_same_model(name, call, quick, tmp_path):
     privray.release(ROWS, epsilon=2, out=tmp_path / "made")

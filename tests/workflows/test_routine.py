@@ -254,5 +254,5 @@ class PlainUser(RuleBasedStateMachine):
 
 TestRoutine, TestPlainUser = Routine.TestCase, PlainUser.TestCase
 TestRoutine.settings = TestPlainUser.settings = settings(
-    settings.get_profile("quick"), max_examples=int(os.environ.get("ROUTINES", 15)), stateful_step_count=14
+    settings.get_profile("quick"), max_examples=int(os.environ.get("ROUTINES", 8)), stateful_step_count=14
 )

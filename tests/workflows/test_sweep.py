@@ -11,6 +11,8 @@ from privray.workflows.sweep import workflow as sweep
 from tests.api.result_types import typed_results  # noqa: F401
 from tests.helpers import HELD_OUT, SAMPLE, files_holding, read_jsonl, swapped, write_jsonl, write_prompts
 
+pytestmark = pytest.mark.coarse_epsilon
+
 
 @pytest.fixture
 def small(tiny_model, tmp_path):
@@ -84,6 +86,7 @@ def test_fresh_coins_cost_a_release_for_each_seed_and_a_release_costs_nothing(sm
     assert not free["ok"] and "diverged" in free["problems"][0] and free["best"][0]["learning_rate"] == 1e-3
 
 
+@pytest.mark.slow
 def test_synthesis_is_a_method_with_a_control_and_a_judge(small, tiny_encoder, server, without_pools, tmp_path):
     given = {"prompts": write_prompts(tmp_path / "p.txt", 30), "generator": server.url, "encoder": tiny_encoder}
     judging = {"held_out": HELD_OUT, "max_pairs": 8, "judged_prompts": 4, "max_new_tokens": 4, "against": "chosen"}

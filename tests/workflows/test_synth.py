@@ -26,7 +26,7 @@ from tests.helpers import (
     write_prompts,
 )
 
-pytestmark = pytest.mark.usefixtures("without_pools")
+pytestmark = [pytest.mark.usefixtures("without_pools"), pytest.mark.coarse_epsilon]
 
 
 @pytest.fixture
@@ -58,6 +58,7 @@ def test_the_pairs_carry_the_private_preference_and_its_opposite(make, tmp_path)
         assert len(agreeing) > 30 and np.mean(agreeing) > 0.85
 
 
+@pytest.mark.exact_epsilon
 @pytest.mark.parametrize("options", [{"protect": "row"}, {"recipe": "paper"}], ids=str)
 def test_one_charge_covers_it_and_no_private_string_gets_out(options, make, server, home, tmp_path, capsys):
     rows = [{k: f"zebrafish {v}" for k, v in row.items()} for row in read_jsonl(SAMPLE)]

@@ -17,7 +17,7 @@ from privray.objectives.losses import Outcomes, dpo_loss
 from privray.training.steps import Steps
 from tests.helpers import HELD_OUT, SAMPLE, align_with, chat, files_holding, read_jsonl, release_with
 
-pytestmark = pytest.mark.usefixtures("without_ray")
+pytestmark = [pytest.mark.usefixtures("without_ray"), pytest.mark.coarse_epsilon]
 
 
 def test_releases_at_different_epsilons_train_together_and_their_sum_is_claimed(tiny_model, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import privray
 from tests import attackers
-from tests.helpers import chat, release_with, released, sentence, sentences, swapped, write_jsonl
+from tests.helpers import chat, release_with, released, sentence, sentences, slow, swapped, write_jsonl
 from tests.public_sets import SETS, release_of
 
 LAYOUTS = {
@@ -172,12 +172,11 @@ def test_a_rating_of_zero_beside_minus_one_is_asked_about(tmp_path):
 
 
 CLEAN = ["Auto-J", "CEBaB", "Humour", "QA-Feedback", "TL;DR 13", "TL;DR 18", "UKP", "UltraFeedback", "WebGPT"]
+LARGE = ["CEBaB", "Humour", "MT-bench", "UKP"]
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ("UKP", "Humour"))) for name in SETS]
-)
+@pytest.mark.parametrize("name", [slow(name) if name in LARGE else name for name in SETS])
 def test_an_attacker_does_no_better_than_chance_on_real_votes(name, tmp_path):
     rows, winners = release_of(name, tmp_path)
     for attack in attackers.ATTACKS:

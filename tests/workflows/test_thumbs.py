@@ -13,7 +13,7 @@ from privray.workflows.audit import votes as audit
 from privray.workflows.audit.options import VoteAuditOptions
 from tests.helpers import HELD_OUT, SAMPLE, align_with, as_thumbs, read_jsonl, spent, write_jsonl, write_prompts
 
-pytestmark = pytest.mark.usefixtures("without_ray")
+pytestmark = [pytest.mark.usefixtures("without_ray"), pytest.mark.coarse_epsilon]
 THUMBS, UNSEEN = as_thumbs(read_jsonl(SAMPLE)), as_thumbs(read_jsonl(HELD_OUT), 3)
 QUICK = {"max_steps": 2, "learning_rate": 1e-3}
 

@@ -10,9 +10,19 @@ from safetensors.torch import load_file
 import privray
 from privray.training import loop, steps
 from tests import oracles, tiny
-from tests.helpers import HELD_OUT, SAMPLE, align_with, files_holding, numbered, read_jsonl, unrecorded, write_jsonl
+from tests.helpers import (
+    HELD_OUT,
+    SAMPLE,
+    align_with,
+    files_holding,
+    numbered,
+    read_jsonl,
+    slow,
+    unrecorded,
+    write_jsonl,
+)
 
-pytestmark = pytest.mark.usefixtures("without_ray")
+pytestmark = [pytest.mark.usefixtures("without_ray"), pytest.mark.coarse_epsilon]
 
 
 @pytest.fixture
@@ -32,9 +42,9 @@ def batches(monkeypatch):
     "options",
     [
         {"method": "dp-sgd", "epsilon": 4},
-        pytest.param({"method": "dp-sgd", "epsilon": 4, "lora": True}, marks=pytest.mark.slow),
+        slow({"method": "dp-sgd", "epsilon": 4, "lora": True}),
         {"method": "duchi", "epsilon": 3},
-        {"method": "piecewise", "epsilon": 3},
+        slow({"method": "piecewise", "epsilon": 3}),
     ],
     ids=str,
 )
@@ -48,6 +58,7 @@ def test_each_method_learns_the_preference_with_its_defaults(options, tiny_model
         assert foreseen[name] == result["parameters"][name]
 
 
+@pytest.mark.exact_epsilon
 def test_the_steps_and_rates_that_ran_are_the_receipts_and_meet_its_epsilon(batches, tiny_model, tmp_path):
     # A skipped row counts as a record, so the rate does not show how many were usable.
     rows = [*numbered(15), *[{"prompt": "p", "chosen": "same", "rejected": "same"}] * 5]
@@ -144,7 +155,7 @@ def crash_in_step(monkeypatch, number):
     return taken
 
 
-@pytest.mark.parametrize(("method", "sft"), [("dp-sgd", False), ("dp-sgd", True), ("duchi", False)])
+@pytest.mark.parametrize(("method", "sft"), [("dp-sgd", False), slow("dp-sgd", True), ("duchi", False)])
 def test_steps_lost_in_a_crash_stay_spent(method, sft, tiny_model, tmp_path, monkeypatch):
     data, out = write_jsonl(tmp_path / "a.jsonl", numbered(40)), tmp_path / "run"
     options = {"model": tiny_model, "method": method, "sft": sft, "epsilon": 1, "max_steps": 8, "checkpoint_every": 3}

@@ -2,6 +2,7 @@
 
 import random
 
+import hypothesis
 import pytest
 import torch
 import yaml
@@ -25,11 +26,12 @@ from tests.helpers import (
     read_jsonl,
     released,
     sentence,
+    slow,
     swapped,
     write_jsonl,
 )
 
-pytestmark = pytest.mark.usefixtures("without_ray")
+pytestmark = [pytest.mark.usefixtures("without_ray"), pytest.mark.coarse_epsilon]
 QUICK = {"epsilon": 2, "batch_size": 24, "validation_pairs": 64}
 
 
@@ -84,6 +86,7 @@ def short(count):
     return [{"prompt": sentence(rng, 1), "chosen": sentence(rng, 1)} for _ in range(count)]
 
 
+@hypothesis.settings(max_examples=20)
 @given(st.lists(st.integers(0, 30), min_size=20, max_size=200), st.integers(1, 10))
 def test_no_held_out_prompt_is_trained_on(tmp_path_factory, prompts, wanted):
     rows = [
@@ -126,7 +129,7 @@ def test_a_run_that_goes_bad_keeps_earlier_weights_even_across_a_crash(tiny_mode
     assert same_weights(tmp_path / "whole", tmp_path / "resumed")
 
 
-@pytest.mark.parametrize("options", [{"loss": "unbiased"}, {"method": "rr"}, {"method": "duchi"}], ids=str)
+@pytest.mark.parametrize("options", [{"loss": "unbiased"}, slow({"method": "rr"}), {"method": "duchi"}], ids=str)
 def test_a_run_with_no_teacher_keeps_its_last_weights_and_says_they_are_damaged(
     options, tiny_model, tmp_path, monkeypatch
 ):

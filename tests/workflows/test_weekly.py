@@ -30,6 +30,7 @@ def by_id(folder):
     return {n["row_id"]: (row["chosen"], n["annotator"]) for n, row in zip(names, released(folder), strict=True)}
 
 
+@pytest.mark.slow
 def test_a_quarter_of_real_votes_costs_one_epsilon(tmp_path):
     lines = decompress(real_data("preferences/ukp*")[0].read_bytes()).splitlines()
     rng = random.Random(0)

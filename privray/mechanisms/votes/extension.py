@@ -17,6 +17,7 @@ from privray.data.selection import FORGOTTEN, History, PrivatePairs, Selection, 
 from privray.data.snapshot import KEYS, Keys, Mask, Snapshot, distinct, is_among, joint_keys
 from privray.mechanisms.votes.randomized_response import VotePlan, randomize
 from privray.privacy.coins import Coins
+from privray.runtime.arrays import InParts
 from privray.runtime.errors import InputError
 
 MAY_BE_OLD = "it may be a released vote under a new id, name or prompt"
@@ -26,6 +27,7 @@ ROW = np.dtype([*KEYS.descr, ("exchanges", "<u8", 2)])
 ALIAS = np.dtype([("first_text", "<u8"), ("text", "<u8"), ("responses", "<u8"), ("is_flipped", "?")])
 
 Places = NDArray[np.int64]
+_ROWS_A_PART = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,8 @@ class Released:
 
     @staticmethod
     def of(snapshot: Snapshot, chosen: Mask, second_won: Mask, quotes: Keys) -> "Released":
-        rows = np.empty(chosen.sum(), ROW)
-        for name in KEYS.names or ():
-            rows[name] = snapshot.keys[name][chosen]
-        rows["exchanges"] = snapshot.index["exchanges"][chosen]
-        return Released(rows, second_won[chosen] ^ rows["is_swapped"], quotes, _needles_of(snapshot.needles, chosen))
+        columns = released_columns(snapshot, chosen, second_won, quotes)
+        return Released(**columns | {name: columns[name].whole() for name in ("rows", "needles")})
 
     @staticmethod
     def joined(parts: list["Released"]) -> "Released":
@@ -124,7 +123,7 @@ def extend(snapshot: Snapshot, past: Released, plan: VotePlan, rules: Selection,
         released=is_old,
         votes_cast=np.searchsorted(people, keys["person"], side="right") - np.searchsorted(people, keys["person"]),
         exchanges=missing["exchanges"],
-        needles=_needles_of(past.needles, matching.is_missing),
+        needles=_needles_of(past.needles, matching.is_missing).whole(),
         quotes=past.quotes,
         left_out={FORGOTTEN: is_forgotten, MAY_BE_OLD: may_be_old},
     )
@@ -190,11 +189,36 @@ def _sorted(rows: NDArray[Any], places: Places, names: tuple[str, ...]) -> tuple
     return places[order], keys[order]
 
 
-def _needles_of(needles: NDArray[Any], chosen: Mask) -> NDArray[Any]:
+def released_columns(snapshot: Snapshot, chosen: Mask, second_won: Mask, quotes: Keys) -> dict[str, Any]:
+    """Give the fields of a `Released`. The large ones come in parts, or ten million rows would take 1.2 GB more."""
+
+    def rows_in(part: slice) -> NDArray[Any]:
+        rows = np.empty(len(chosen[part]), ROW)
+        rows[list(KEYS.names or ())], rows["exchanges"] = snapshot.keys[part], snapshot.index["exchanges"][part]
+        return rows[chosen[part]]
+
+    return vars(Released()) | {
+        "rows": InParts(ROW, int(chosen.sum()), map(rows_in, _parts(len(chosen)))),
+        "second_won": (second_won ^ snapshot.keys["is_swapped"])[chosen],
+        "quotes": quotes,
+        "needles": _needles_of(snapshot.needles, chosen),
+    }
+
+
+def _needles_of(needles: NDArray[Any], chosen: Mask) -> InParts:
     """Keep the needles of the chosen rows, and number their slots among those."""
-    needles = needles[chosen[needles["slot"] // 2]]
-    needles["slot"] -= 2 * np.cumsum(~chosen, dtype=np.uint32)[needles["slot"] // 2]
-    return needles
+    is_kept, left_out_before = chosen[needles["slot"] // 2], np.cumsum(~chosen, dtype=np.uint32)
+
+    def kept_in(part: slice) -> NDArray[Any]:
+        kept = needles[part][is_kept[part]]
+        kept["slot"] -= 2 * left_out_before[kept["slot"] // 2]
+        return kept
+
+    return InParts(NEEDLE, int(is_kept.sum()), map(kept_in, _parts(len(needles))))
+
+
+def _parts(count: int) -> list[slice]:
+    return [slice(start, start + _ROWS_A_PART) for start in range(0, count, _ROWS_A_PART)]
 
 
 def _has_distinct_ids(rows: NDArray[Any]) -> bool:
@@ -248,7 +272,7 @@ def history_of_a_sum(snapshot: Snapshot, past: Released) -> History:
         released=is_among(now, then),
         votes_cast=np.zeros(len(now), np.int64),
         exchanges=past.rows["exchanges"][is_missing],
-        needles=_needles_of(past.needles, is_missing),
+        needles=_needles_of(past.needles, is_missing).whole(),
         quotes=past.quotes,
         left_out={FORGOTTEN: is_among(snapshot.keys["person"], past.forgotten_people)},
     )
