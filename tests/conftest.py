@@ -92,9 +92,10 @@ def pytest_collection_modifyitems(config, items):
         return
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group(item)))
-    # The groups that take minutes go first, and the quick ones even out the end.
-    first = ["serving", "test_rehearsal", "ray", "on_workers", "test_true_votes", "s3"]
-    items.sort(key=lambda item: (_group(item) not in first, item.path.parent.name != "workflows"))
+    # The groups that take minutes go first, and the quick ones even out the end. While the store waits to start,
+    # the server's processes use both cores.
+    first = {name: place for place, name in enumerate(["serving", "s3", "test_rehearsal", "ray", "on_workers"])}
+    items.sort(key=lambda item: (first.get(_group(item), len(first)), item.path.parent.name != "workflows"))
 
 
 _GRID = accounting._grid

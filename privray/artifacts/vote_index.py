@@ -181,8 +181,9 @@ def begin_index(charge_id: str, pairs: PrivatePairs, second_won: Mask, settings:
 def index_people(charge_id: str, pairs: PrivatePairs, settings: IndexSettings) -> None:
     """Note whom a charge holds, unless its mechanism has indexed their released votes."""
     if settings.annotator_column and not (segments := _Segments(charge_id)).exists:
-        rows = released_columns(pairs.snapshot, pairs.kept, np.zeros_like(pairs.kept), np.empty(0, np.uint64))["rows"]
-        segments.begin(vars(Released(rows, np.zeros(len(pairs), np.bool_))), settings, "")
+        no_votes = np.zeros_like(pairs.kept)
+        rows = released_columns(pairs.snapshot, pairs.kept, no_votes, np.empty(0, np.uint64))["rows"]
+        segments.begin(vars(Released()) | {"rows": rows, "second_won": no_votes[pairs.kept]}, settings, "")
 
 
 def people_in(charge_id: str) -> Keys:

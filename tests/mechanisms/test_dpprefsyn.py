@@ -207,6 +207,7 @@ def test_one_reward_follows_a_taste_that_turns_with_prompts_which_are_much_alike
     assert (rewards.score(rows, prompts, np.zeros(1, int))[2000:] > 0).mean() > 0.85 and rewards.signal > 5
 
 
+@pytest.mark.slow
 def test_one_shared_taste_survives_the_default_and_not_the_papers_clusters(tmp_path):
     rng = np.random.default_rng(0)
     rows = votes(rng, np.eye(WIDTH)[8] + rng.normal(0, 0.02, (9000, WIDTH)))

@@ -22,7 +22,7 @@ from privray.workflows.serve.options import ServeOptions
 from privray.workflows.serve.servable import check_runs
 from tests import workers
 from tests.api.result_types import typed_results  # noqa: F401
-from tests.helpers import numbered
+from tests.helpers import numbered, slow
 from tests.serving.in_process import TOKEN, chromium, service
 
 # The ordinary words in tables that are drawn on two lines. Names and paths may be.
@@ -267,7 +267,7 @@ def test_one_model_is_never_compared_with_itself(made, page):
         expect(page.locator("main")).to_contain_text("To compare it with its base")
 
 
-@pytest.mark.parametrize("width", [390, 700])
+@pytest.mark.parametrize("width", [390, slow(700)])
 def test_no_word_breaks_in_the_middle_and_a_lineage_keeps_its_headings(made, page, url, width):
     page.set_viewport_size({"width": width, "height": 800})
     for address in (

@@ -34,7 +34,7 @@ def spent():
         {"epsilon": 1},
         slow({"epsilon": 1, "loss": "unbiased"}),
         slow({"epsilon": 1, "method": "rr"}),
-        {"epsilon": 1, "lora": True, "learning_rate": 3e-3},
+        slow({"epsilon": 1, "lora": True, "learning_rate": 3e-3}),
         slow({"epsilon": 1, "precision": "bf16"}),
         slow({"method": "dpo"}),
     ],
@@ -60,7 +60,7 @@ def held_out_rows(run):
     return [rows[place] for place in split_rows(options, run / "pairs").validation]
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, slow(True)])
 def test_after_sft_the_reference_is_the_tuned_model(lora, tiny_model, tmp_path):
     out = tmp_path / "run"
     privray.align(SAMPLE, model=tiny_model, epsilon=1, sft=True, lora=lora, max_steps=12, learning_rate=5e-3, out=out)

@@ -57,6 +57,7 @@ def test_a_release_is_what_a_disk_would_hold_and_leaves_no_scratch(s3, bucket, d
     assert len(privray.budget.show(result["account"])["charges"]) == 1 and s3.cat(data) == HELD_OUT.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_killed_release_is_no_release_and_its_repeat_is_free(s3, bucket, data, tmp_path, short_leases):
     code = (
         "import os, sys, privray; from privray.privacy.receipt import Receipt; seal = Receipt.seal\n"

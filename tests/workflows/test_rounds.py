@@ -89,7 +89,7 @@ def test_swapping_the_true_votes_under_a_fixed_release_changes_nothing(quick, tm
 
 
 @pytest.mark.parametrize(
-    ("name", "call"), [slow("_answer", 1), slow("_train", 1), ("_measure", 2), ("_train", 2), slow("run", 1)]
+    ("name", "call"), [slow("_answer", 1), slow("_train", 1), slow("_measure", 2), ("_train", 2), slow("run", 1)]
 )  # fmt: skip
 def test_a_stopped_run_resumes_to_the_same_model(name, call, quick, tmp_path):
     privray.release(ROWS, epsilon=2, out=tmp_path / "made")

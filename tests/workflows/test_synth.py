@@ -20,6 +20,7 @@ from tests.helpers import (
     files_holding,
     read_jsonl,
     released,
+    slow,
     swapped,
     synth_with,
     write_jsonl,
@@ -59,7 +60,7 @@ def test_the_pairs_carry_the_private_preference_and_its_opposite(make, tmp_path)
 
 
 @pytest.mark.exact_epsilon
-@pytest.mark.parametrize("options", [{"protect": "row"}, {"recipe": "paper"}], ids=str)
+@pytest.mark.parametrize("options", [{"protect": "row"}, slow({"recipe": "paper"})], ids=str)
 def test_one_charge_covers_it_and_no_private_string_gets_out(options, make, server, home, tmp_path, capsys):
     rows = [{k: f"zebrafish {v}" for k, v in row.items()} for row in read_jsonl(SAMPLE)]
     rows = [row | {"who": f"zebrafish {n % 90}"} for n, row in enumerate(rows)]

@@ -129,7 +129,7 @@ def test_a_run_that_goes_bad_keeps_earlier_weights_even_across_a_crash(tiny_mode
     assert same_weights(tmp_path / "whole", tmp_path / "resumed")
 
 
-@pytest.mark.parametrize("options", [{"loss": "unbiased"}, slow({"method": "rr"}), {"method": "duchi"}], ids=str)
+@pytest.mark.parametrize("options", [{"loss": "unbiased"}, slow({"method": "rr"}), slow({"method": "duchi"})], ids=str)
 def test_a_run_with_no_teacher_keeps_its_last_weights_and_says_they_are_damaged(
     options, tiny_model, tmp_path, monkeypatch
 ):
