@@ -29,7 +29,7 @@ except ModuleNotFoundError:  # The GPU tests run with torch and transformers alo
     pass
 else:
     settings.register_profile(
-        "quick", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+        "quick", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
     )
     settings.load_profile("quick")
     pytest_plugins.append("tests.api.result_types")

@@ -14,21 +14,21 @@ pytestmark = pytest.mark.long
 WAYS = {method: {"method": method} for method in ALIGN_METHODS} | {
     "lora": {"adapter": "lora"},
     "qlora": {"adapter": "qlora"},
-    "round": {"method": "central", "adapter": "lora", "scores_answers": True},
-}
-COMBINATIONS = {
     "dp-sgd lora": {"method": "dp-sgd", "adapter": "lora"},
     "dp-sgd qlora": {"method": "dp-sgd", "adapter": "qlora"},
     "dp-sgd sft": {"method": "dp-sgd", "objective": "sft-chosen"},
     "thumbs": {"objective": "kto"},
     "reward model": {"kind": "reward-model", "objective": "bradley-terry"},
+    "round": {"method": "central", "adapter": "lora", "scores_answers": True},
 }
 CASES = {
     f"{name} on {workers}": way | {"workers": workers, "batch_size": 2 if workers == 1 else 8}
-    for name, way in (WAYS | COMBINATIONS).items()
+    for name, way in WAYS.items()
     for workers in (1, 8, 64)
 }
-SLOW = {f"{name} on {workers}" for name in COMBINATIONS for workers in (1, 64)}
+# `make test` has every way on 8 workers, and on 1 and 64 those whose steps differ most.
+EVERYWHERE = ("privdpo", "dp-sgd", "lora", "qlora", "round")
+SLOW = {f"{name} on {workers}" for name in WAYS if name not in EVERYWHERE for workers in (1, 64)}
 
 
 @pytest.fixture(scope="module")

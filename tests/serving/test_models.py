@@ -13,7 +13,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import privray
-from tests.helpers import HELD_OUT, chat, files_holding, slow, wait_until, write_jsonl
+from tests.helpers import HELD_OUT, chat, files_holding, wait_until, write_jsonl
 
 NAMES = ("full", "lora", "tuned")
 NEVER_ENDS = {"logit_bias": {"2": -100}, "max_tokens": 200}
@@ -201,7 +201,8 @@ def test_a_full_queue_answers_429_and_recovers(site):
     assert ask(0).status_code == 200
 
 
-@pytest.mark.parametrize("stream", [slow(True), False])
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_stops_the_work(stream, site):
     def work():
         return sum(process.cpu_times().user for process in site.replicas("privray-engine"))

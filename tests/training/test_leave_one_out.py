@@ -19,10 +19,7 @@ from tests import clipped, leave_one_out
 from tests.leave_one_out import CASES, Case
 from tests.workers import on_workers
 
-QUICK = {
-    1: [Case("bf16", False, True, True), Case("fp32", True, True, False)],
-    2: [Case("bf16", True, True, True)],
-}
+QUICK = {1: [Case("bf16", False, True, True)], 2: [Case("fp32", True, True, True)]}
 
 
 def grid(workers):

@@ -158,7 +158,7 @@ def test_each_kind_starts_with_no_preference_and_resumes_to_the_same_weights(com
         {"epsilon": 2, "loss": "unbiased", "lora": True},
         slow({"method": "duchi", "epsilon": 4}),
         slow({"method": "piecewise", "epsilon": 4}),
-        {"method": "dp-sgd", "epsilon": 12, "max_steps": 6, "batch_size": 50},
+        slow({"method": "dp-sgd", "epsilon": 12, "max_steps": 6, "batch_size": 50}),
         slow({"method": "dpo"}),
     ],
     ids=lambda options: options.get("method", "privdpo"),

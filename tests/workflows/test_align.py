@@ -117,7 +117,7 @@ def test_rows_and_accumulation_do_not_change_the_result(tiny_model, tmp_path):
     [
         ({"epsilon": 1}, 6),
         ({"epsilon": 1, "sft": True, "lora": True}, 4),
-        ({"method": "dpo", "sft": True}, 12),
+        slow({"method": "dpo", "sft": True}, 12),
     ],
 )
 def test_a_crashed_run_resumes_to_the_same_weights(options, crash_at, tiny_model, tmp_path, monkeypatch):

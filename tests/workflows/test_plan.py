@@ -65,6 +65,7 @@ def tastes(count, people, *, kindness=0.8, by_prompt=False):
     return rows
 
 
+@pytest.mark.slow
 def test_a_forecast_counts_ties_and_people_and_follows_epsilon(tmp_path, home, capsys):
     rows = tastes(6000, 600)
     data = write_jsonl(tmp_path / "d.jsonl", rows)

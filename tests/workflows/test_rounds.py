@@ -43,7 +43,7 @@ def weights(out):
 
 
 @pytest.mark.parametrize(
-    "source", ["data", "release", "central", "reward", pytest.param("synthetic", marks=pytest.mark.slow)]
+    "source", ["data", slow("release"), "central", "reward", pytest.param("synthetic", marks=pytest.mark.slow)]
 )
 def test_rounds_begin_from_anything_that_was_paid_for_and_add_nothing(source, quick, tiny_model, tmp_path):
     made, public, more = tmp_path / "made", write_prompts(tmp_path / "public.txt", 30), {}

@@ -172,11 +172,11 @@ def test_a_rating_of_zero_beside_minus_one_is_asked_about(tmp_path):
 
 
 CLEAN = ["Auto-J", "CEBaB", "Humour", "QA-Feedback", "TL;DR 13", "TL;DR 18", "UKP", "UltraFeedback", "WebGPT"]
-LARGE = ["CEBaB", "Humour", "MT-bench", "UKP"]
+QUICK = ["Auto-J", "HH base", "PandaLM", "TL;DR 13"]
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", [slow(name) if name in LARGE else name for name in SETS])
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in SETS])
 def test_an_attacker_does_no_better_than_chance_on_real_votes(name, tmp_path):
     rows, winners = release_of(name, tmp_path)
     for attack in attackers.ATTACKS:
