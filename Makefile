@@ -12,7 +12,9 @@ INSTALL = index=$(PIP_INDEX); $(@D)/bin/uv pip install -q --python $(@D)/bin/pyt
 # The CPU suites expect fp32 and gloo, on a machine with a GPU too.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 # Much of the time goes on one thread's imports, so two processes of one thread beat one of two.
-PYTEST_TWICE := OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder
+# They keep the memory that they free, as `privray align` does on a CPU.
+MALLOC := glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=70368744177664
+PYTEST_TWICE := OMP_NUM_THREADS=1 GLIBC_TUNABLES=$(MALLOC) $(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder
 # The install compiles nothing, so with this set, every process would compile torch anew.
 export PYTHONDONTWRITEBYTECODE =
 

@@ -20,6 +20,9 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
 # Tests name the tiny encoder where they want one.
 os.environ["PRIVRAY_ENCODER"] = "none"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The Makefile's settings for the allocator are not for the commands that the tests start.
+    os.environ.pop("GLIBC_TUNABLES", None)
 _PATHS = [str(Path(__file__).with_name("startup")), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
 os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(_PATHS))
 

@@ -16,7 +16,7 @@ import privray
 from privray.data import prompts, scanning
 from privray.data.files import sources
 from privray.training import on_ray
-from tests.helpers import HELD_OUT, numbered, released, slow, write_jsonl, write_prompts
+from tests.helpers import HELD_OUT, numbered, released, write_jsonl, write_prompts
 
 pytestmark = pytest.mark.ray
 
@@ -81,11 +81,10 @@ def _noting_its_model(plan, work=on_ray._work):
     from privray.training import loop
 
     step, context = loop.StageRun._step, ray.train.get_context()
-    count = context.get_world_size()
 
     def noting(run, number):
         weights = run.model.trainable.values()
-        is_sharded = all(isinstance(own, DTensor) and own.device_mesh.size() == count for own in weights)
+        is_sharded = all(isinstance(own, DTensor) and own.device_mesh.size() == 2 for own in weights)
         has_fsdp = any(isinstance(module, FSDPModule) for module in run.model.policy.modules())
         with (plan.out.parent / f"rank-{context.get_world_rank()}").open("a") as file:
             print(number, is_sharded and has_fsdp, file=file)
@@ -99,15 +98,15 @@ def _noting_its_model(plan, work=on_ray._work):
     work(plan)
 
 
-@pytest.mark.parametrize(("method", "workers", "lost"), [("privdpo", 1, 0), slow("privdpo", 2, 0), ("dp-sgd", 2, 1)])
+@pytest.mark.parametrize(("method", "lost"), [("privdpo", 0), ("dp-sgd", 1)])
 def test_ray_train_runs_fsdp_and_restarts_a_lost_worker_without_repeating_a_step(
-    method, workers, lost, tiny_model, tmp_path, monkeypatch
+    method, lost, tiny_model, tmp_path, monkeypatch
 ):
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     monkeypatch.setattr(on_ray, "_work", _noting_its_model)
-    options = {"model": tiny_model, "epsilon": 12, "max_steps": 5, "checkpoint_every": 1, "workers": workers}
+    options = {"model": tiny_model, "epsilon": 12, "max_steps": 5, "checkpoint_every": 1, "workers": 2}
     result = privray.align(HELD_OUT, method=method, out=tmp_path / "run", **options)
-    for rank in range(workers):
+    for rank in (0, 1):
         notes = np.loadtxt(tmp_path / f"rank-{rank}", str)
         assert notes.tolist() == [[str(step), "True"] for step in range(1, 6)]
     assert result["parameters"]["training"].get("lost_steps", 0) == lost

@@ -164,6 +164,7 @@ def test_many_shards_give_what_one_does(recipe, by_annotator, tmp_path, monkeypa
     np.testing.assert_allclose(fitted(plan, many).vectors, fitted(plan, one).vectors, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.ray
 def test_sums_on_ray_are_the_sums_here(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)

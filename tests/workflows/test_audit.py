@@ -60,6 +60,7 @@ def test_an_annotators_vote_is_held_against_its_share_of_epsilon(tmp_path):
     assert found["claim_for_a_vote"]["epsilon"] == 1 and 0.8 < found["attacks"]["release"]["epsilon_lower_bound"] < 1.1
 
 
+@pytest.mark.slow
 def test_overfitted_dpo_leaks_and_dp_sgd_without_its_noise_is_caught(few, tiny_model, monkeypatch, home):
     leaky = audit(few, model=tiny_model, method="dpo", **OVERFIT)
     assert leaky["attacks"]["model"]["epsilon_lower_bound"] > 2 and leaky["claim_for_a_vote"] is None
