@@ -3,7 +3,6 @@ import inspect
 import os
 import random
 import re
-import sys
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -56,11 +55,6 @@ def pytest_ignore_collect(collection_path, config):
     return (config.option.markexpr == "unit" and is_test_file and _has_slow_imports(collection_path)) or None
 
 
-@cache
-def _starts_processes(function):
-    return bool(_STARTS_PROCESSES.search(inspect.getsource(function)))
-
-
 def _is_unit(item):
     """It needs no model, no slow library, no server, no other process and no real data, and is not `long`."""
     parameters = getattr(getattr(item, "callspec", None), "params", {})
@@ -68,8 +62,8 @@ def _is_unit(item):
         any(item.get_closest_marker(name) for name in ("long", "ray", "slow", "cluster", "gpu", "vllm"))
         or (_SERVERS | _MODELS) & {*item.fixturenames, parameters.get("location")}
         or _has_slow_imports(item.path)
-        or _starts_processes(item.function)
-        or "real_data(" in inspect.getsource(item.function)
+        or _STARTS_PROCESSES.search(source := inspect.getsource(item.function))
+        or "real_data(" in source
     )
 
 
@@ -115,7 +109,7 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
     """An idle Ray takes a twentieth of a core."""
-    if item.get_closest_marker("ray") and nextitem and not nextitem.get_closest_marker("ray") and "ray" in sys.modules:
+    if item.get_closest_marker("ray") and nextitem and not nextitem.get_closest_marker("ray"):
         for root in cluster._own_roots:
             cluster._stop(root)
 

@@ -37,7 +37,7 @@ def test_a_set_reads_by_its_shape_or_its_documented_flags(pattern, title, rows, 
 
 @pytest.mark.parametrize(
     ("title", "pattern", "rows", "ties"),
-    [("PandaLM", "pandalm_*", 2997, None), pytest.param("QA-Feedback", "qa_*", 3000, 384, marks=pytest.mark.slow)],
+    [("PandaLM", "pandalm_*", 2997, None), slow("QA-Feedback", "qa_*", 3000, 384)],
 )
 def test_rows_with_several_votes_read_through_the_documented_lines(
     title, pattern, rows, ties, tmp_path, home, monkeypatch

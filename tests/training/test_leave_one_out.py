@@ -66,16 +66,10 @@ def first_steps_sum(case, folder, pairs, objective="dpo", spare_bytes=0):
     return leave_one_out.flat(whole(weight.grad) for weight in run.model.trainable.values())
 
 
-def check(case, folder, spare_bytes):
-    # The quick cases leave out only the first pair, which the others' shared start depends on. Their slow twins do two.
-    left_out = (0,) if spare_bytes and case in QUICK[dist.get_world_size()] else (0, 5)
-    leave_one_out.check(partial(first_steps_sum, case, folder, spare_bytes=spare_bytes), left_out=left_out)
-
-
 @pytest.mark.parametrize("case", grid(1))
 @pytest.mark.parametrize("spare_bytes", [pytest.param(0, marks=pytest.mark.slow), 10**9])
 def test_leaving_one_out_moves_the_sum_by_at_most_the_clip_norm(case, spare_bytes, tmp_path, process_group):
-    check(case, tmp_path, spare_bytes)
+    leave_one_out.check(partial(first_steps_sum, case, tmp_path, spare_bytes=spare_bytes))
 
 
 # Only those on thumbs have anything to take from other examples.
@@ -89,7 +83,7 @@ def test_the_same_under_every_objective(objective, tmp_path, process_group):
 
 def on_each_worker(folder):
     case, spare_bytes = json.loads((folder / "case").read_text())
-    check(Case(*case), folder, spare_bytes)
+    leave_one_out.check(partial(first_steps_sum, Case(*case), folder, spare_bytes=spare_bytes))
 
 
 @pytest.mark.parametrize("case", grid(2))

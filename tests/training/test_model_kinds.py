@@ -110,7 +110,7 @@ def clipped_sum(source, precision, lora, packed, pairs):
     "case",
     [
         ("bf16", 4, True),
-        *(pytest.param(case, marks=pytest.mark.slow) for case in [("fp32", None, True), ("bf16", 4, False)]),
+        *(slow(case) for case in [("fp32", None, True), ("bf16", 4, False)]),
     ],
     ids=str,
 )

@@ -42,9 +42,7 @@ def weights(out):
     return file.read_bytes()
 
 
-@pytest.mark.parametrize(
-    "source", ["data", slow("release"), "central", "reward", pytest.param("synthetic", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("source", ["data", slow("release"), "central", "reward", slow("synthetic")])
 def test_rounds_begin_from_anything_that_was_paid_for_and_add_nothing(source, quick, tiny_model, tmp_path):
     made, public, more = tmp_path / "made", write_prompts(tmp_path / "public.txt", 30), {}
     if source in ("release", "central"):
